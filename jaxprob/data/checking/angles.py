@@ -24,7 +24,12 @@ _ADVICE = (
 
 
 def require_radians(supports: Supports, data: Data) -> None:
-    """Raise if a column of angles seems not to be in radians. Only the first chunk is read."""
+    """Raise if a column of angles seems not to be in radians, or warn if it may hold hours.
+
+    `supports` says which arrays of the values hold angles. Only the first chunk of `data` is read,
+    which is all of it unless it is a stream. `tables` gives each array's observations `(n, d)` in
+    NumPy.
+    """
     if all(support.values.domain != "angle" for support in jax.tree.leaves(supports)):
         return
     for name, support, table in next(data.chunks()).tables():

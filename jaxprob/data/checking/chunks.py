@@ -5,9 +5,10 @@
 what each column holds (`data/checking/scanning.py`). The errors and warnings that follow from those
 are in `data/checking/validation.py`.
 
-A chunk is `Inputs`: its `arrays` with their names and supports. The first of them are the *parts*,
-which are all but the weights and the labels of whole rows. A `Scanned` is an array with its flags,
-and a part's *layout* handles what differs between tables and sequences.
+A chunk is `Inputs`: its `arrays` with their names and supports, the number of rows that are `used`
+and not padding, and the `shards` that split them among any devices. The first of them are the
+*parts*, which are all but the weights and the labels of whole rows. A `Scanned` is an array with
+its flags, and a part's *layout* handles what differs between tables and sequences.
 
 `Validation` gathers over the chunks the `count` of rows, whether any `has_missing` values to infer,
 and by name the `flags` and the `tallies`. A tally is what a layout notes for a final warning, such
@@ -49,6 +50,10 @@ class Validation:
 
         An invalid concrete value raises an error, which numbers its row among all the chunks.
         Traced values cannot be refused, so their verdict goes into `Rows.is_valid`.
+
+        The layouts then say whether the parts agree, and whether models have missing values to
+        infer. `require_exposure` and `require_logarithms` check any offset, a covariate that holds
+        the log of an exposure.
         """
         scanned = [
             Scanned.of(name, support, array, chunk.used, chunk.shards)
@@ -75,7 +80,8 @@ class Validation:
     def _check_entries(self, scanned: list[Scanned], chunk: Inputs) -> Flag:
         """Raise if a concrete array has an invalid entry, and return whether traced ones are valid.
 
-        The flags of the concrete arrays are added to `flags`.
+        `scanned` has all the arrays of `chunk`, whose `titles` name the columns in an error. The
+        flags of the concrete arrays are added to `flags`.
         """
         is_valid: Flag = True
         for array in scanned:
@@ -87,7 +93,10 @@ class Validation:
         return is_valid
 
     def _add_to_tallies(self, parts: list[Scanned], chunk: Inputs) -> None:
-        """Let the layout of each part add this chunk to its `tally`, which `conclude` reports."""
+        """Let the layout of each part add this chunk to its `tally`, which `conclude` reports.
+
+        The layout also gets the chunk's weights, so that rows of no weight are not noted.
+        """
         weights = dict(zip(chunk.names, chunk.arrays, strict=True)).get("weights")
         for part in parts:
             so_far = self.tallies.get(part.name)

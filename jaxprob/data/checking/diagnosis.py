@@ -15,7 +15,9 @@ _MOST_NAMED = 8
 def floor_cause(data: Data) -> str | None:
     """Return the cause and its remedy in words, if the span of a column of measurements shows it.
 
-    It reads all the data once, and returns `None` for sharded rows.
+    The cause is a column that is constant, or so narrow that its squares underflow. This reads all
+    the data once, as NumPy `tables` `(n, d)`. The result is `None` if there is no such column, or
+    if the rows are split among devices.
     """
     # By part, `(2, d)`: minus the least value of each column, and the greatest. They add up to its
     # span.
@@ -58,7 +60,10 @@ def _cause(name: str, spans: np.ndarray) -> str | None:
 
 
 def _listed(flags: np.ndarray) -> str:
-    """Return text that lists the first flagged columns, and counts the rest."""
+    """Return the numbers of the first columns that `flags` `(d,)` marks, as text for the warning.
+
+    Any further ones are only counted, to keep the message short.
+    """
     columns = np.flatnonzero(flags).tolist()
     rest = f" and {len(columns) - _MOST_NAMED} more" * (len(columns) > _MOST_NAMED)
     return f"{columns[:_MOST_NAMED]}{rest}"

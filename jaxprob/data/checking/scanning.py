@@ -62,7 +62,7 @@ LARGE_OFFSET = 25
 
 
 def largest_value() -> float:
-    """Return the largest size that a value may have. Past it, sums of squares overflow."""
+    """Return the largest absolute value that data may hold. Past it, sums of squares overflow."""
     return 1e15 if working_dtype() == np.float32 else 1e150
 
 
@@ -70,8 +70,9 @@ def is_invalid(values: Any, support: Support) -> Any:
     """Return whether each of the NumPy or JAX `values` `(..., d)` breaks the rules of `support`.
 
     Signed integers are taken to be levels, so other data must come as floats. A missing value, NaN
-    or among counts and levels -1, is valid unless the support forbids it. If the support takes only
-    whole rows, NaN is invalid beside an observed value. Only an offset may be infinite, as -inf.
+    or among counts and levels -1, is valid unless the support forbids it by a non-empty
+    `complete_for`. If a row may be missing only as a whole (`has_whole_rows`), NaN is invalid
+    beside an observed value. Only an offset may be infinite, as -inf.
     """
     least = 0 if support.complete_for else -1
     if values.dtype.kind == "i":
@@ -132,13 +133,18 @@ class Scanned(NamedTuple):
 
     @property
     def has_missing(self) -> Flag:
+        """Whether any column holds a missing value, which may be only the padding of a sequence.
+
+        Layouts start from this to decide whether models have anything to infer.
+        """
         return (self.flags & MISSING).any()
 
     def union(self, find: Callable[[Support, Any], Any], columns: int = 0) -> AnyArray:
         """Return the bitwise or of `find(support, block)` over blocks of the rows in use.
 
-        With `columns`, each block is first reshaped to `(-1, columns)`. Small data on the host is
-        one block in NumPy, which compiles nothing. Concrete data gives NumPy's array either way.
+        `find` returns bits, such as the flags of the block's columns. With `columns`, each block is
+        first reshaped to `(-1, columns)`. Small data on the host is one block in NumPy, which
+        compiles nothing. Concrete data gives NumPy's array either way.
         """
         array, used, support = self.array, self.used, self.support
         entries = array.size // len(array) * (used or len(array))
@@ -162,7 +168,11 @@ def _comparable(values: AnyArray, support: Support) -> AnyArray:
 
 
 def _flags(support: Support, block: AnyArray) -> AnyArray:
-    """Return the flags `(d,)` of a stored `block` `(rows, d)`, in NumPy or in JAX as it is."""
+    """Return the flags `(d,)` of a stored `block` `(rows, d)`, in NumPy or in JAX as it is.
+
+    `Scanned.of` combines these over the blocks. Each entry gets the bits for what it holds, or
+    `INVALID` alone if it breaks the rules of `support`.
+    """
     xp, x = block.__array_namespace__(), _comparable(block, support)
     is_marker = (x == -1) & minus_one_is_missing(support, block.dtype)
     bits = xp.where(x == 0, ZERO, xp.where(x == 1, ONE, OTHER))
@@ -178,7 +188,9 @@ def _flags(support: Support, block: AnyArray) -> AnyArray:
 def is_invalid_as_stored(block: AnyArray, support: Support) -> AnyArray:
     """Return `is_invalid` for a `block` in its stored dtype, in which -1 may mean missing.
 
-    That marker becomes NaN first, if the support restricts the domain or takes only whole rows.
+    The result flags each entry that breaks the rules of `support`. The marker becomes NaN first if
+    the support restricts the domain, as to positive values, or lets a row be missing only as a
+    whole.
     """
     x = _comparable(block, support)
     # Elsewhere `is_invalid` judges -1 rightly as it is, so it need not be replaced.
@@ -209,7 +221,7 @@ def _compiled_union(
         return found | find(support, block)
 
     def look(local: Array) -> Array:
-        """Combine the bits of the blocks of one device's rows, and then those of all devices."""
+        """Combine the bits of the blocks of one device's rows, `local`, and then of all devices."""
         count: Any = used
         if columns:
             count = None if used is None else used * (local.size // len(local) // columns)

@@ -38,7 +38,10 @@ from jaxprob.runtime.types import AnyArray, Flag
 
 
 def is_usable(support: Support, flags: AnyArray) -> Flag:
-    """Return whether an array with these `flags` is valid. Weights must also not all be zero."""
+    """Return whether an array with these `flags` is valid. Weights must also not all be zero.
+
+    Traced data cannot be refused, so this becomes its verdict at run time.
+    """
     is_valid = ~(flags & INVALID).any()
     return is_valid & (flags != ZERO).any() if support.values.kind == "weight" else is_valid
 
@@ -76,8 +79,9 @@ def report(part: Scanned, for_start: bool, titles: list[Any]) -> None:
     """Give the errors and warnings that need the flags of all the rows, which `part` must have.
 
     Weights that are all zero are refused, and a doubtful -1 draws a warning. If a family is to be
-    fitted (`for_start`), sequences must outlast any lags, and it warns of sequences too short for a
-    transition and of a column with nothing observed.
+    fitted (`for_start`), sequences must outlast any `lags`, the earlier positions that an
+    autoregression reads, and it warns of sequences too short for a transition and of a column with
+    nothing observed.
     """
     name, support, flags, length = part.name, part.support, part.flags, part.given.shape[1]
     if not is_usable(support, flags):
@@ -111,7 +115,7 @@ def _warn_of_minus_one(part: Scanned) -> None:
 
 
 def _title(column: int, titles: list[Any]) -> str:
-    """Return a column's number as text, followed by its name if it has another."""
+    """Return how a message names a column: by its number, and by its title if that differs."""
     return f"{column} ({titles[column]!r})" if titles and titles[column] != column else str(column)
 
 

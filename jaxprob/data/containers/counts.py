@@ -7,6 +7,9 @@ weight is fractional, they are all *sampling weights*, and each row is one indep
 
 An *observation*, or *position*, is a line of a table or one step of a sequence. Padding rows are
 there only to fix the arrays' shapes: `capacity` counts the rows with them, and `size` without.
+`Rows.total` adds a function over decoded blocks of rows, in which padding weighs zero, and
+`Rows.map` joins its results for each row. `may_hold_gaps` says that the rows may hold NaN, and
+`may_be_empty()` that one may have nothing observed.
 """
 
 from typing import Any, NamedTuple
@@ -42,11 +45,15 @@ def count_data(rows: Rows) -> Counts:
 
     They are the total weight of the observed positions, their number, and the number of rows that
     have any. A row has as many positions as the part in which most are observed, and a labelled row
-    has at least one.
+    has at least one. `observation_count` and summaries take the size of the data from this.
     """
 
     def count(block: Block) -> Counts:
-        """Return the `Counts` of one block. `by_row` `(rows,)` is each row's observed positions."""
+        """Return the `Counts` of one block. `by_row` `(rows,)` is each row's observed positions.
+
+        `evidence_in` gives each part with NaN where it says nothing, and its layout reshapes that
+        to `(rows, positions, columns)`.
+        """
         weights, labels = block.weights, block.labels
         by_row = jnp.zeros_like(weights) if labels is None else (labels >= 0).astype(weights.dtype)
         for layout, part in zip(rows.layouts, evidence_in(block, rows.supports), strict=False):
@@ -72,7 +79,8 @@ def observation_count(rows: Rows) -> Array | int:
 def counted_weights(rows: Rows) -> Array:
     """Return `(capacity,)`: each row's weight, or 0 for padding and a row with nothing observed.
 
-    The rows must lie on one device.
+    A labelled row keeps its weight even if it has no values. The rows must lie on one device.
+    Resamples and the effective size are made from these weights.
     """
     is_counted = jnp.arange(rows.capacity) < rows.size
     if rows.may_be_empty():
@@ -106,7 +114,8 @@ def fractional_weights(weights: AnyArray) -> AnyArray:
 def copies_of(weights: AnyArray) -> AnyArray:
     """Return how many independent rows each weight stands for.
 
-    That is the weight itself if all are whole. Otherwise it is 1 for each positive weight.
+    That is the weight itself if all are whole. Otherwise it is 1 for each positive weight. The
+    bootstrap draws from so many copies of each row.
     """
     return namespace(weights).where(fractional_weights(weights) > 0, weights > 0, weights)
 
@@ -160,6 +169,7 @@ def _weight_sums(rows: Rows, unit: Number) -> tuple[Array, Array, Array]:
     """
 
     def of_block(block: Block) -> tuple[Array, Array, Any]:
+        """Return the three sums for one `block`, in which padding and empty rows weigh zero."""
         scaled = block.weights / unit
         return scaled.sum(), (scaled**2).sum(), fractional_weights(block.weights)
 

@@ -7,7 +7,8 @@ no converted copy of all the data is made. `Rows.compact` goes the other way, fr
 A *part* is one array of the data, and its `Support` says what it may hold, such as *levels*, the
 codes of categories. The *working* floats are float32, or float64 if that is enabled. A fit may
 choose `centers` for measurements that lie far from zero, and a `Basis` that whitens the covariates,
-so that rounding does less harm.
+so that rounding does less harm. An *offset* is a covariate whose coefficient is fixed at 1, such as
+the log of an exposure.
 """
 
 import jax
@@ -32,7 +33,8 @@ def decode_part(support: Support, part: Array, may_have_missing: bool) -> Array:
 
     The marker -1 is looked for only if the data `may_have_missing`, or if the part holds sequences,
     whose ends are padded with missing values. An offset of -inf among covariates becomes the finite
-    `NO_EXPOSURE`. Levels that floats would round come back as int32 instead, with -1 if missing.
+    `NO_EXPOSURE`, so that it can be multiplied by zero. Levels that floats would round come back as
+    int32 instead, with -1 if missing.
     """
     if support.values.needs_integers:
         # Only NaN differs from itself.
@@ -76,5 +78,8 @@ def compact_part(support: Support, part: Array, traced_too: bool) -> Array:
 
 @program
 def _as_bytes(levels: Array) -> Array:
-    """Return `levels` as int8, with -1 in place of NaN. Each must be at most 127."""
+    """Return `levels` as int8, with -1 in place of NaN. Each must be at most 127.
+
+    `compact_part` stores large arrays so, to make each pass read less memory.
+    """
     return jnp.where(jnp.isnan(levels), -1, levels).astype(jnp.int8)

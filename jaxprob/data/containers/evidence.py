@@ -30,7 +30,11 @@ from jaxprob.protocol.support import NO_EXPOSURE, Support
 
 
 def may_be_certain(support: Support) -> bool:
-    """Return whether data with this support can hold values that every model predicts exactly."""
+    """Return whether data with this support can hold values that every model predicts exactly.
+
+    Those are the zeros of a row whose given total is zero, and counts of zero with no exposure.
+    Other data need not be searched for them.
+    """
     return support.values.has_total or (
         support.values.kind == "count" and support.offset is not None
     )
@@ -48,8 +52,9 @@ def evidence_in(block: Block, supports: Sequence[Support]) -> list[Array]:
 def _evidence(part: Any, support: Support, covariates: Any) -> Array:
     """Return `part` with NaN where it is certain. A row with a total shrinks to one entry.
 
-    That entry is NaN unless the total is positive. Any other sparse row shrinks to its `stand_in`,
-    one entry that is NaN if the whole row is missing.
+    That entry is NaN unless the total is positive. A count of zero is certain if its offset, in the
+    block's `covariates`, shows no exposure. Any other sparse row shrinks to its `stand_in`, one
+    entry that is NaN if the whole row is missing.
     """
     if support.values.has_total:
         has_total = part.totals > 0 if isinstance(part, Sparse) else (part > 0).any(-1)

@@ -46,7 +46,10 @@ def capacity_for(count: int, width: int) -> int:
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-    """Return NumPy zeros at a multiple of `ALIGNMENT`, so that a CPU device need not copy them."""
+    """Return NumPy zeros at a multiple of `ALIGNMENT`, so that a CPU device need not copy them.
+
+    Padded data is written into such an array, of this `shape` and `dtype`, before it is sent.
+    """
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.zeros(size + ALIGNMENT, np.uint8)
     return memory[-memory.ctypes.data % ALIGNMENT :][:size].view(dtype).reshape(shape)
@@ -86,6 +89,7 @@ def padded_on_device(array: Array, capacity: int, dtype: np.dtype, fill: int | N
 def with_padded_rows(model: _Model) -> _Model:
     """Pad the rows that a model such as a KDE holds, so that their number compiles nothing new.
 
-    The distribution stays the same. Other models, and any under a trace, come back as they are.
+    `HoldsRows` marks such a model, which pads itself. The distribution stays the same. Other
+    models, and any under a trace, come back as they are.
     """
     return model.with_padded_rows() if isinstance(model, HoldsRows) and not is_tracing() else model

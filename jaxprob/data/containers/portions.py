@@ -42,10 +42,11 @@ _MOST_RESULT_ENTRIES = 2**24
 
 
 def adds_rows(function: _Function) -> _Function:
-    """Compile a function of `Rows` as `reduces_rows` does, and share large rows among the cores.
+    """Compile a function that returns totals over `Rows`, and share large rows among the cores.
 
     Every array that `function` returns must be a plain sum over the rows, since its results on the
-    portions are added.
+    portions are added. Rows that are not cut into portions go whole through `reduces_rows`, which
+    compiles `function` for one device or for several.
     """
     whole = reduces_rows(function)
 
@@ -76,7 +77,11 @@ def adds_rows(function: _Function) -> _Function:
 
 
 def _run_together(programs: list[BoundProgram]) -> list[Any]:
-    """Run the first program in this thread and each other in one of the pool's, and wait."""
+    """Run `programs`, one for each portion, at the same time, and list their results in NumPy.
+
+    The first runs in this thread, and each other in one of the pool's. `_finished` runs one and
+    waits for it, with the caller's choice of float64.
+    """
     run = functools.partial(_finished, working_dtype() == np.float64)
     others: Iterator[Any]
     try:
@@ -89,15 +94,16 @@ def _run_together(programs: list[BoundProgram]) -> list[Any]:
 
 @functools.cache
 def _threads() -> concurrent.futures.Executor:
-    """Return the pool of threads, one for each core, which is made at its first use."""
+    """Return the pool that runs the portions, with a thread for each core, made at first use."""
     return concurrent.futures.ThreadPoolExecutor(core_count(), "jaxprob")
 
 
 def _finished(enable_x64: bool, program: BoundProgram) -> Any:
-    """Run `program`, wait for it, and return its results in NumPy.
+    """Run one portion's `program`, wait for it, and return its results in NumPy.
 
-    JAX's settings belong to a thread, so two of the caller's are set again in this one: whether
-    float64 is enabled, and the lifting of JAX's optional checks on NaN, promotion and transfers.
+    JAX's settings belong to a thread, so two of the caller's are set again in this one:
+    `enable_x64`, which turns float64 on, and the lifting of JAX's optional checks on NaN, promotion
+    and transfers.
     """
     with jax.enable_x64(enable_x64), guards_lifted():
         return jax.tree.map(np.asarray, program.run())

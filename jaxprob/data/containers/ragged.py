@@ -14,7 +14,7 @@ otherwise as many as the sample for a start should hold.
 The overrides keep the meanings that they have in `data/containers/rows.py`. `total` adds, and `map`
 joins, the results of a `function` on blocks that have about as many positions as `size` average
 rows. `missing=False` promises that no value is missing. The *capacity* counts the rows with their
-padding, and `self.size` those in use.
+padding, and `self.size` those in use. `count` is that size too, or `None` if there is no padding.
 """
 
 import dataclasses
@@ -59,8 +59,10 @@ class RaggedRows(Rows):
     def of(cls, rows: Rows, census: Census | None) -> "RaggedRows":
         """Convert `rows`, some of whose parts are `Packed` on the device, to spans and pools.
 
-        All the chunks of a stream pass the same `census` of lengths, so that they have the same
-        rungs and share programs. Without one, the lengths of these rows are counted.
+        A `Packed` part has a `pool`, and the `starts` and `lengths` of its sequences. A `census`
+        counts sequences by rung, and knows their `mean` length. All the chunks of a stream pass the
+        same one, so that they have the same rungs and share programs. Without one, the lengths of
+        these rows are counted.
         """
         parts, structure = jax.tree.flatten(rows.parts)
         packed = [part if isinstance(part, Packed) else None for part in parts]
@@ -90,12 +92,18 @@ class RaggedRows(Rows):
         )
 
     def _with_pools(self, parts: Block) -> Iterator[tuple[Array, Array | None]]:
-        """Pair each leaf of `parts` with its pool, or with `None` if it is not packed."""
+        """Pair each leaf of `parts` with its pool, or with `None` if it is not packed.
+
+        Callers tell from the pool whether a leaf holds spans or the values themselves.
+        """
         return zip(jax.tree.leaves(parts), self.pools, strict=True)
 
     @property
     def width(self) -> int:
-        """The number of entries in an average row: all that are stored, over the capacity."""
+        """The number of entries in an average row: all that are stored, over the capacity.
+
+        Callers take it as the cost of a row, when they size blocks and judge how large the data is.
+        """
         sizes = (
             part.size if pool is None else pool.size for part, pool in self._with_pools(self.parts)
         )
@@ -103,20 +111,28 @@ class RaggedRows(Rows):
 
     @property
     def _columns(self) -> int:
-        """The entries of one observation: a position of each packed part, and a row of others."""
+        """The entries of one observation: a position of each packed part, and a row of others.
+
+        `Rows.positions` divides the entries of an average row by this, to estimate how many
+        positions the data has.
+        """
         parts = self._with_pools(self.parts)
         return sum(math.prod((part if pool is None else pool).shape[1:]) for part, pool in parts)
 
     @property
     def lengths(self) -> list[int]:
-        """The greatest length of each part if it is packed, and otherwise its second axis."""
+        """The greatest length of each part if it is packed, and otherwise its second axis.
+
+        The spans would give 2. Verbs read from this how long the sequences are, for example to
+        simulate others like them.
+        """
         return [
             longest or plain for longest, plain in zip(self.longest, super().lengths, strict=True)
         ]
 
     @property
     def is_large(self) -> bool:
-        """Whether a pass is long enough to repay the compiling of a faster form, which it is.
+        """Whether a pass is long enough to repay the compiling of a faster E-step: always true.
 
         Sequences are packed only if they would be large once padded.
         """
@@ -138,9 +154,10 @@ class RaggedRows(Rows):
         return np.asarray(pool) if is_readable(pool) else None
 
     def compact(self, traced_too: bool = False) -> Rows:
-        """Return these rows unchanged, since spans are not levels and would not fit in bytes.
+        """Return these rows unchanged, since spans would not fit in bytes.
 
         Plain `Rows` store large arrays of categories as int8 here, to make each pass read less.
+        `traced_too` asks that of traced arrays as well, and is ignored.
         """
         return self
 
@@ -173,7 +190,9 @@ class RaggedRows(Rows):
         def gather(spans: Array, pool: Array | None, longest: int, support: Support) -> Array:
             """Return `(rows, positions, ...)` for `spans` `(rows, 2)`, missing past each one's end.
 
-            A part that has no `pool` holds its values already, and comes back as it is.
+            A part that has no `pool` holds its values already, and comes back as it is. `longest`
+            is the part's greatest length. Its `support` says whether -1 marks a missing value, and
+            whether it holds codes too large for floats, which stay integers with -1 if missing.
             """
             if pool is None:
                 return spans
@@ -192,7 +211,9 @@ class RaggedRows(Rows):
         return super().decode(dense, missing)
 
     def _by_rung(self, size: int) -> Iterator[tuple["RaggedRows", Array, Array, int]]:
-        """Sort the rows in use into rungs by their longest part, and yield four things for each.
+        """Sort the rows in use into rungs by their longest part, for `total` and `map`.
+
+        Four things are yielded for each rung:
 
         1. A copy of these rows whose `window` is the rung's length.
         2. The numbers of the rung's rows, padded to a fixed size with a number past the last row.
@@ -217,7 +238,11 @@ class RaggedRows(Rows):
             below = length
 
     def _take(self, arrays: Block, members: Array) -> Block:
-        """Return the rows `members` of `arrays`. A number past the end gets the last row."""
+        """Return the rows `members` of `arrays`. A number past the end gets the last row.
+
+        `total` and `map` fetch a block of one rung's spans, and what goes with them, in this way.
+        The numbers past the end are the rung's padding, whose results they discard.
+        """
         return jax.tree.map(lambda array: array.at[members].get(mode="clip"), arrays)
 
     def total(
@@ -236,7 +261,8 @@ class RaggedRows(Rows):
         def of_block(rung: RaggedRows, members: Array, is_new: Array) -> _Result:
             """Apply `function` to the rows numbered `members`, padded to the `rung`'s length.
 
-            A row has weight only if it is real and `is_new`, so that no earlier block held it.
+            `unpack` fetches and decodes them. A row has weight only if it is real and `is_new`, so
+            that no earlier block held it.
             """
             is_counted = is_new & (members < self.capacity)
             return function(rung.unpack(self._take(self.arrays, members), is_counted, missing))
@@ -259,7 +285,10 @@ class RaggedRows(Rows):
         """
 
         def of_block(rung: RaggedRows, members: Array, index: Array) -> Any:
-            """Apply `function` to the rows numbered `members`, padded to the `rung`'s length."""
+            """Apply `function` to the rows numbered `members`, padded to the `rung`'s length.
+
+            `on_block` fetches and decodes them first, and passes on the block's `index`.
+            """
             return rung.on_block(function, missing, self._take(self.parts, members), index)
 
         numbers, results = [], []

@@ -3,6 +3,9 @@
 Solvers and verbs put them on functions that walk over the rows. If the rows are split among devices
 (`data/containers/shards.py`), each device runs the function on its own shard. The decorated
 function takes its arguments by position, and the first `Rows` among them is the one that is split.
+`program` is the package's `jit`. `Rows` are padded to a fixed number, and `rows.holding` makes a
+copy with other arrays. `rows.shards` is `None` on one device, and `is_one_shard` says that the
+arrays are already those of a single device.
 """
 
 import dataclasses
@@ -70,7 +73,11 @@ def _over_rows(function: Any, gives_rows: bool) -> Any:
 
     @functools.wraps(function)
     def call(*args: Any) -> Any:
-        """Find the `Rows` among `args`, run the program, and tidy its result for the host."""
+        """Find the `Rows` among `args`, run the program, and tidy its result for the host.
+
+        Outside a trace, results for each row lose the entries of the padding, and totals leave the
+        mesh.
+        """
         place, rows = next(pair for pair in enumerate(args) if isinstance(pair[1], Rows))
         result = compiled(args[:place], rows, args[place + 1 :])
         if is_tracing():

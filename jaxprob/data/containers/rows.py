@@ -7,14 +7,16 @@ a result for each row.
 A *row* is a line of a table, or a whole sequence, and an *observation* is a line, or one position
 of a sequence. The *parts* are the arrays of the `values` (a dict of them for a product model), the
 `covariates` and the `states`, which are the labels of hidden states. Each has a `Support` in
-`supports`, which says what it may hold, and a *layout*, which says how it lies in its array. Rows
-may also have `weights` and class `labels`. A `Block` is a record of those five fields.
+`supports`, which says what it may hold, and a *layout*, which says whether it is a table or
+sequences. Rows may also have `weights` and class `labels`. A `Block` is a record of those five
+fields.
 
 The arrays are *stored* in the user's units, perhaps as narrow integers, and are padded to a
 *capacity* of rows, so that other numbers of rows share compiled programs. The first `count` rows
 are in use, or all if that is `None`. Each block is *decoded* as it is read
-(`data/containers/decoding.py`), which applies any `centers` and `basis` that a fit has chosen for
-its units. Subclasses keep uneven sequences or sparse entries end to end in *pools*.
+(`data/containers/decoding.py`), which makes it floats, subtracts any `centers` that a fit has
+chosen for the values, and whitens the covariates by any `basis`. Subclasses keep uneven sequences
+or sparse entries end to end in *pools*.
 
 `shards` says how the rows are split among devices, or is `None`. Inside a program `is_one_shard`
 then says that the arrays hold only this device's rows. A *portion* (`is_portion`) is the stretch of
@@ -103,7 +105,11 @@ class Rows:
 
     @property
     def capacity(self) -> int:
-        """The number of rows with their padding, on all devices together."""
+        """The number of rows with their padding, on all devices together.
+
+        Inside a program the arrays may hold one shard, so their rows are multiplied by the number
+        of shards.
+        """
         devices = self.shards.count if self.shards and self.is_one_shard else 1
         return count_rows(self.values) * devices
 
@@ -134,18 +140,29 @@ class Rows:
 
     @property
     def _columns(self) -> int:
-        """The number of entries in one observation, over all the parts."""
+        """The number of entries in one observation, over all the parts.
+
+        `positions` divides the entries of a row by this, to count its observations. Each layout
+        gives the columns of its table, or the entries at one position of its sequences.
+        """
         parts = zip(self.layouts, jax.tree.leaves(self.parts), strict=True)
         return sum(layout.columns(part.shape[1:]) for layout, part in parts)
 
     @property
     def width(self) -> int:
-        """The number of entries in one row, over all the parts."""
+        """The number of entries in one row, over all the parts.
+
+        Callers take it as the cost of a row, when they size blocks and judge how large the data is.
+        """
         return sum(leaf.size // len(leaf) for leaf in jax.tree.leaves(self.parts))
 
     @property
     def lengths(self) -> list[int]:
-        """The second axis of each part: the columns of a table, or the length of sequences."""
+        """The second axis of each part: the columns of a table, or the length of sequences.
+
+        Verbs read from this how long the sequences are with their padding, for example to simulate
+        others like them.
+        """
         return [leaf.shape[1] for leaf in jax.tree.leaves(self.parts)]
 
     @property
@@ -158,7 +175,11 @@ class Rows:
 
     @property
     def is_large(self) -> bool:
-        """Whether a pass is long enough to repay the compiling of a faster form."""
+        """Whether the rows, with their padding, have more than `SMALL_ENTRIES` entries.
+
+        A pass is then long enough to repay the compiling of a faster E-step, in which squares such
+        as `(x - mean)**2` are multiplied out.
+        """
         return self.capacity * self.width > SMALL_ENTRIES
 
     @property
@@ -180,7 +201,10 @@ class Rows:
 
     @property
     def layouts(self) -> list[Layout]:
-        """The `Layout` of each part, in the order of `supports`."""
+        """The `Layout` of each part, in the order of `supports`.
+
+        Callers ask these about whatever differs between tables and sequences.
+        """
         return list(map(layout_of, self.supports))
 
     @property
@@ -224,9 +248,10 @@ class Rows:
     def tables(self) -> Iterator[tuple[str, Support, np.ndarray]]:
         """Yield the name, the support and the stored observations `(n, d)` of each part, in NumPy.
 
-        Padding and rows of zero weight are left out, except from a pool of packed sequences. A part
-        that is traced, sparse or held by another process is skipped. The check on angles and the
-        diagnosis of a floored variance read the columns in this way.
+        The name is what messages call the part. Padding and rows of zero weight are left out,
+        except from a pool of packed sequences. A part that is traced, sparse or held by another
+        process is skipped. The check on angles and the diagnosis of a floored variance read the
+        columns in this way.
         """
         kept: slice | np.ndarray = slice(self.known_size)
         if is_readable(self.weights):
@@ -265,16 +290,20 @@ class Rows:
         return self.holding(arrays._replace(weights=weights))
 
     def holding(self, arrays: Block, count: Integer | None = None) -> "Rows":
-        """Return a copy with other `arrays`, of whose rows `count` are in use: by default all."""
+        """Return a copy with other `arrays`, of whose rows `count` are in use: by default all.
+
+        The supports, units and sharding are kept. Callers wrap a minibatch, a portion or simulated
+        data in this way, so that it is read as these rows are.
+        """
         return dataclasses.replace(self, **arrays._asdict(), count=count)
 
     def as_complete(self) -> "Rows":
         """Return rows that were loaded with `missing=False` as ordinary complete rows.
 
-        Concrete rows have passed the check, so their supports forget the option, which
-        `complete_for` records as `NO_MISSING`, and they share the programs of any complete data. In
-        traced rows a missing value shows in `is_valid`, so the E-step for missing values need not
-        be compiled.
+        The user's option makes a missing value an error. Concrete rows have passed the check, so
+        their supports forget the option, which `complete_for` records as `NO_MISSING`, and they
+        share the programs of any complete data. In traced rows a missing value shows in `is_valid`,
+        so the E-step for missing values need not be compiled.
         """
         if self.is_valid is None:
             supports = (
@@ -303,7 +332,10 @@ class Rows:
         return self.holding(jax.tree.map(cut, self.arrays), self.count)
 
     def with_parts(self, parts: Block) -> "Rows":
-        """Return a copy with other `parts`, and the same weights, labels and count."""
+        """Return a copy with other `parts`, and the same weights, labels and count.
+
+        This serves changes in how the data is stored, such as to bytes or to indices into pools.
+        """
         return self.holding(parts._replace(weights=self.weights, labels=self.labels), self.count)
 
     def chunks(self) -> Iterator["Rows"]:
@@ -328,7 +360,11 @@ class Rows:
         return self
 
     def without_padding(self, tree: _Result) -> _Result:
-        """Cut each array `(capacity, ...)` of `tree` to the rows in use. The count is concrete."""
+        """Cut each array `(capacity, ...)` of `tree` to the rows in use, whose count is concrete.
+
+        Results for each row pass through this before the user sees them. `rearranged` slices in
+        NumPy where it can, so that a new count compiles nothing.
+        """
         if self.count is None:
             return tree
         return jax.tree.map(functools.partial(rearranged, lambda a: a[: len(self)]), tree)
@@ -352,9 +388,10 @@ class Rows:
     def unpack(self, arrays: Block, is_counted: Flag, missing: bool = True) -> Block:
         """Decode some rows of `arrays`, and give the block its weights and labels `(rows,)`.
 
-        A row gets the weight zero unless `is_counted`, which is one flag or one for each row. So
-        does a row with no label and nothing observed (`data/containers/evidence.py`). Data without
-        weights gets ones. Any labels become int32, with -1 for none.
+        The result is what an E-step takes. A row gets the weight zero unless `is_counted`, which is
+        one flag or one for each row. So does a row with no label and nothing observed
+        (`data/containers/evidence.py`), and a position of an HMM's sequence that says nothing
+        becomes missing. Data without weights gets ones. Any labels become int32, with -1 for none.
         """
         weights, labels = arrays.weights, arrays.labels
         weights = jnp.ones(count_rows(arrays)) if weights is None else weights[:, 0]
@@ -385,7 +422,8 @@ class Rows:
     def _has_evidence(self, stored: Block, decoded: Block) -> Array:
         """Return `(rows,)`: whether anything is observed in each row of a block.
 
-        The block comes in both forms, since `SparseRows` answers from the `stored` one.
+        `unpack` gives the other rows no weight, unless they are labelled. The block comes both as
+        `stored` and as `decoded`, since `SparseRows` answers from the first.
         """
         return has_evidence(decoded, self.supports)
 
@@ -423,8 +461,8 @@ class Rows:
         """Return the sum of `function(block)` over blocks of at most `size` rows, on all devices.
 
         `function` gets what `unpack` gives, and must weigh each row by `block.weights`: padding,
-        and rows that an earlier block held, have zeros there. `fewest_blocks` is as in
-        `block_size`. More blocks skip more padding, and fewer run faster.
+        and rows that an earlier block held, have zeros there. Large padded data is cut into at
+        least `fewest_blocks`. More blocks skip more padding, and fewer run faster.
         """
 
         def of_block(arrays: Block, is_new: Array) -> _Result:
@@ -446,8 +484,9 @@ class Rows:
     def map_exactly(
         self, function: Callable[[Block, Array], Any], plan: int | DrawPlan, missing: bool = True
     ) -> Any:
-        """Do as `map` does, in blocks of exactly the size that `plan` gives.
+        """Join `function(block, block_index)` along the rows, in blocks of the size in `plan`.
 
+        `function` gets decoded parts, and each array of the result has a row for each stored row.
         `plan` is a number of rows, or a `DrawPlan`, which also says how many blocks to compute at
         once. Random draws need an exact size, since each block takes its key from its index.
         """
@@ -485,9 +524,10 @@ class Rows:
         return ~functools.reduce(operator.or_, flags)
 
     def compact(self, traced_too: bool = False) -> "Rows":
-        """Return the rows with large arrays of levels in one byte each, to be read many times.
+        """Return the rows with each large array of category codes stored as int8, if the codes fit.
 
-        Bytes carry no gradient, so traced arrays are left alone unless `traced_too`.
+        A fit does this first, so that each of its many passes reads less memory. Bytes carry no
+        gradient, so traced arrays are left alone unless `traced_too`.
         """
 
         compact = functools.partial(compact_part, traced_too=traced_too)

@@ -80,7 +80,10 @@ class Shards:
         return jax.device_put(array, sharding)
 
     def spec(self, is_split: bool) -> PartitionSpec:
-        """Return the spec of an array whose rows are split, or that each device has whole."""
+        """Return the spec of an array whose rows are split, or that each device has whole.
+
+        `is_split` chooses the first. `place` and `run` tell JAX with this how an array lies.
+        """
         return PartitionSpec(self.axes) if is_split else PartitionSpec()
 
     def run(self, function: Callable[..., Any], takes_rows: Any, gives_rows: Any) -> Any:

@@ -63,7 +63,9 @@ class SparseRows(Rows):
     def of(cls, rows: Rows) -> "SparseRows":
         """Convert `rows`, some of whose parts are `Pooled`, to row numbers and pools.
 
-        The `window` holds four times the entries of a usual row, of any part too wide to be dense.
+        A `Pooled` part is a sparse matrix on the device, with its `pool`, its `shape` and the
+        `mean` entries of a row. The `window` holds four times the entries of a usual row, of any
+        part too wide to be dense.
         """
         parts, structure = jax.tree.flatten(rows.parts)
         pooled = [part if isinstance(part, Pooled) else None for part in parts]
@@ -93,12 +95,20 @@ class SparseRows(Rows):
 
     @property
     def _columns(self) -> int:
-        """The entries of one observation, which is the whole `width`, since each row is one."""
+        """The entries of one observation, which is the whole `width`, since each row is one.
+
+        `Rows.positions` divides the width by this to count the observations in a row, and so gets
+        1.
+        """
         return self.width
 
     @property
     def lengths(self) -> list[int]:
-        """The second axis that each part would have if it were dense."""
+        """The second axis that each part would have if it were dense.
+
+        The row numbers that a sparse part stores would give 1. `density` compares the stored
+        entries with the sum of these.
+        """
         return [wide or plain for wide, plain in zip(self.widths, super().lengths, strict=True)]
 
     @property
@@ -122,6 +132,7 @@ class SparseRows(Rows):
         """Return these rows unchanged, since row numbers would not fit in bytes.
 
         Plain `Rows` store large arrays of categories as int8 here, to make each pass read less.
+        `traced_too` asks that of traced arrays as well, and is ignored.
         """
         return self
 
@@ -155,7 +166,8 @@ class SparseRows(Rows):
         """Return a table whose rows are equal just where these are, without making them dense.
 
         The G-squared test of a summary counts its different rows. A sparse part, which must hold
-        zeros and ones, gives the two columns of `_flag_patterns`. A missing value is -1.
+        zeros and ones, gives two columns: a number for its pattern of ones, and a mark for any
+        missing entry. A missing value is -1.
         """
         parts = zip(jax.tree.leaves(self.values), self.pools, strict=False)
         tables = [part if pool is None else _flag_patterns(pool) for part, pool in parts]
@@ -164,7 +176,8 @@ class SparseRows(Rows):
     def block_size(self, most: int, fewest_blocks: int = 8) -> int:
         """Return the rows of a block, whatever `most` and `fewest_blocks` ask for.
 
-        A block's statistics are as large as the model, so the block gets at least twice as many
+        Plain `Rows` take those as the most rows of a block, and the least number of blocks. A
+        block's statistics are as large as the model, so the block gets at least twice as many
         entries as the widest part has columns. Padded rows are cut into at least two blocks.
         """
         usual = _CPU_BLOCK_ROWS if is_on_cpu() else _ACCELERATOR_BLOCK_ROWS
@@ -219,7 +232,9 @@ def _flag_patterns(pool: Pool) -> np.ndarray:
 def _standing_alone(rows: Sparse, window: int) -> Array | Pairs:
     """Copy `rows` out of their pool: as a dense array with NaN for gaps, if they are narrow.
 
-    Wider rows become `Pairs` of about their first `window` entries.
+    Wider rows become `Pairs` of about their first `window` entries. A sample needs its rows in one
+    of these forms. `rows.times(table)` is `table @ x.T` for the dense rows `x`, or with `of_gaps`
+    for the indicators of their missing entries.
     """
     if rows.width > _WIDEST_DENSE:
         columns, counts = rows.leading(window)

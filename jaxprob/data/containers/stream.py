@@ -8,8 +8,9 @@ take either as `Data`.
 A stream's `size` is its number of rows, each a line of a table or a whole sequence. `width` is the
 entries of an average row, `capacity` the rows that it would be padded to in memory, and
 `chunk_rows` those of a chunk. Its `chunker` holds the `supports`, which describe each array, and a
-`census` of the lengths of its sequences. A fit may set a `basis` for the covariates, `centers` for
-the values and a `transform`, which every chunk then gets.
+`census` of the lengths of its sequences. A fit may set a `basis` that whitens the covariates,
+`centers` to subtract from the values, and a `transform` of the `Rows`, such as adding noise to
+rounded values. Every chunk then gets those.
 """
 
 import dataclasses
@@ -53,6 +54,10 @@ class Stream:
         bar for each slow pass. `owner` is the family or model that says what the data may be.
         `unlabelled_weight` multiplies the weight of each row with no label, and `missing=False`
         makes a missing value an error.
+
+        The chunks also give `density`, the share of entries that are stored, and `window`, how much
+        of a packed sequence or sparse row goes into a sample. A family is refused if it has more
+        components than there are rows with weight.
         """
         if isinstance(batches, Iterator):
             raise TypeError(
@@ -122,7 +127,11 @@ class Stream:
             )
 
     def chunks(self) -> Iterator[Rows]:
-        """Yield each chunk of one pass as `Rows`. Its values are not validated again."""
+        """Yield each chunk of one pass as `Rows`. Its values are not validated again.
+
+        Each gets the stream's `basis` and `centers`, has the weights of its unlabelled rows
+        multiplied by `unlabelled_weight`, and goes through any `transform`.
+        """
         for chunk in self._read():
             rows = as_rows(chunk, self.may_have_missing)
             rows = dataclasses.replace(rows, basis=self.basis, centers=self.centers)

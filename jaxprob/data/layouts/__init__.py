@@ -47,6 +47,7 @@ def pattern_count(supports: Supports) -> float:
 def is_table(layouts: Iterable[Layout]) -> bool:
     """Return whether no part holds sequences.
 
-    Only the layouts of sequences have rows that `may_end_early`.
+    Only the `layouts` of sequences have rows that `may_end_early`, and so are padded with missing
+    values. Callers ask before they take a shortcut that suits only tables.
     """
     return not any(layout.may_end_early for layout in layouts)

@@ -142,7 +142,11 @@ class Layout(ABC):
         return array
 
     def capacity(self, count: int, width: int) -> int:
-        """Return the number of rows that `count` rows of `width` entries are padded to."""
+        """Return the number of rows that `count` rows of `width` entries are padded to.
+
+        The default takes the lowest of a few fixed sizes that holds them. A few long sequences get
+        less padding.
+        """
         return capacity_for(count, width)
 
     def least_block(self, rows: int) -> int:
@@ -154,7 +158,7 @@ class Layout(ABC):
         return 0
 
     def require_length(self, length: int) -> None:  # noqa: B027
-        """Raise if rows of this `length` are longer than the model reaches.
+        """Raise if sequences of this `length` are longer than the model reaches.
 
         Only a chain with parameters for each position has such a limit, so the default does
         nothing.

@@ -57,7 +57,12 @@ class Chains(Layout):
     fewest_to_resample = 30
 
     def read(self, x: DataLike, name: str) -> AnyArray | Packed:
-        """Read an array or a list of sequences. A very uneven list stays `Packed`."""
+        """Read an array or a list of sequences. A very uneven list stays `Packed`.
+
+        `pack` joins a list end to end, and `unpacked` pads it to the longest. Any text becomes
+        numbers or the codes of states, and `as_complete` refuses a gap if the model or the user
+        forbids those.
+        """
         if (listed := as_list(x)) is None:
             return as_complete(as_values(unwrap(x, name), self.support, name), self.support, name)
         packed = pack(listed, self.support, name)
@@ -104,7 +109,10 @@ class Chains(Layout):
         return array
 
     def place(self, row: int, observation: int) -> str:
-        """Return the words with which an error says where a value lies."""
+        """Return the words with which an error says where a value lies.
+
+        `row` is the number of its sequence, and `observation` is its position in that.
+        """
         return f"sequence {row}, position {observation}"
 
     def observations(self, part: Array) -> Array:
@@ -135,8 +143,9 @@ class Chains(Layout):
     def capacity(self, count: int, width: int) -> int:
         """Return the capacity for `count` sequences of `width` entries.
 
-        A few sequences of an HMM or of a series model are padded only to a power of two, or of four
-        where that is cheap. One alone is common, and stays one.
+        `capacity_for` gives the coarse sizes that tables are padded to. A few sequences of an HMM
+        or of a series model are padded only to a power of two, or of four where that is cheap. One
+        alone is common, and stays one.
         """
         if count > FEW_SEQUENCES or not (
             self.support.shape.is_emitted or self.support.shape.is_series
@@ -148,7 +157,10 @@ class Chains(Layout):
         )
 
     def require_length(self, length: int) -> None:
-        """Raise if the chain has parameters for each position, and they end before `length`."""
+        """Raise if the chain has parameters for each position, and they end before `length`.
+
+        The function of the same name compares `length` with `support.shape.width`.
+        """
         require_length(self.support, length)
 
     @classmethod

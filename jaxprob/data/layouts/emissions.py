@@ -52,8 +52,9 @@ class Emissions(Chains):
     def read(self, x: Any, name: str) -> Any:
         """Return `Packed` sequences for a list, and otherwise an array with the axes that it had.
 
-        Covariates become floats. A 2-D array of responses is refused, since it could be one
-        sequence of several columns or several sequences of one.
+        Covariates become floats. `as_complete` refuses a gap if the user has forbidden those. A 2-D
+        array of responses is refused, since it could be one sequence of several columns or several
+        sequences of one.
         """
         if isinstance(x, Packed):
             return x
@@ -102,7 +103,8 @@ class Emissions(Chains):
         """Pad `(n, length, d)` with missing positions, so that similar lengths share programs.
 
         Small data is padded to a power of two, and larger data to a multiple of a sixteenth of that
-        power. Packed sequences, and a length of 1, stay as they are.
+        power. Here *small* means at most `CHEAP_ENTRIES` positions once padded. Packed sequences,
+        and a length of 1, stay as they are.
         """
         if isinstance(array, Packed):
             return array
@@ -164,14 +166,18 @@ def is_emitted(support: Any) -> bool:
 
 
 def state_support(states: int) -> Support:
-    """Return the support of the labels `(n, length, 1)` of so many hidden states."""
+    """Return the support of the labels `(n, length, 1)` of so many hidden states.
+
+    Loading reads an HMM's `labels` with this, as one more part that has a state at each position.
+    """
     return Support.of_levels(states, 1).emitted()
 
 
 def lengths_of(array: np.ndarray | Packed) -> np.ndarray:
     """Return the lengths `(n,)` of sequences as `Emissions.read` gives them, with any padding.
 
-    Every row of an array has its full length, and a vector is one sequence.
+    Every row of an array has its full length, and a vector is one sequence. `aligned` compares the
+    parts by these.
     """
     if isinstance(array, Packed):
         return array.lengths
@@ -216,7 +222,11 @@ def aligned(arrays: list[Any], names: list[str]) -> list[Any]:
 
 
 def _responses(parts: list[Scanned]) -> list[tuple[Any, Support]]:
-    """List the array and the support of each part that is neither covariates nor labels."""
+    """List the data and the support of each part that is neither covariates nor labels.
+
+    Only these decide whether a position is observed, in the tests for partly missing positions and
+    for lacking covariates.
+    """
     others = "covariates", "labels"
     return [(part.given, part.support) for part in parts if part.name not in others]
 

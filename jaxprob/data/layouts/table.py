@@ -41,7 +41,10 @@ class Table(Layout):
         return column_names(x)
 
     def with_all_axes(self, array: AnyArray, name: str) -> AnyArray:
-        """Return `array` as `(n, d)`, taking a vector as one column. Raise on a wrong shape."""
+        """Return `array` as `(n, d)`, taking a vector as one column. Raise on a wrong shape.
+
+        The array must have rows and columns, and the width that the model takes.
+        """
         shape, width = array.shape, self.support.shape.width
         if array.ndim not in (1, 2):
             raise ValueError(

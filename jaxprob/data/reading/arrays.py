@@ -45,8 +45,10 @@ _FEWEST_WIDE_STEPS = 4096
 def data_support(owner: Family | Model | Support, given: Block, missing: bool = True) -> Block:
     """Return a `Block` of the supports of the values and the covariates that `owner` takes.
 
-    Raise if covariates are `given` to an owner that takes none, or the other way round. Without
-    `missing`, the values' supports forbid missing values.
+    Raise if the block `given` has covariates and a family or model takes none, or the other way
+    round. A bare `Support` describes only values, so for one the covariates are not checked, and
+    the result has no support for them. Without `missing`, the values' supports forbid missing
+    values.
     """
     one_of("missing", missing, (False, True))
     values = owner if isinstance(owner, Support) else owner.data_support()
@@ -65,14 +67,21 @@ def data_support(owner: Family | Model | Support, given: Block, missing: bool = 
 
 
 def read_parts(supports: Block, given: Block, name: str = "x") -> Block:
-    """Return each part that is `given` as an array, `Packed` sequences or a `Compressed` matrix."""
+    """Read each of the user's objects in `given` for which `supports` has a support.
+
+    A part comes back as an array, as `Packed` sequences, or as a `Compressed` sparse matrix. If all
+    the parts are emitted, they are aligned too. Their shapes and values are checked later.
+    """
     if emissions.is_emitted(supports):
         return aligned(read_unaligned(supports, given, name), name)
     return _read_fields(read_values, supports, given, name)
 
 
 def read_values(support: Supports, x: DataLike, name: str = "x") -> Values:
-    """Read the values `x` into the structure of `support`: one array, or for a product a dict."""
+    """Read the values `x` into the structure of `support`: one array, or for a product a dict.
+
+    Each part's layout reads it, and emitted parts are aligned with each other.
+    """
     if emissions.is_emitted(support):
         return aligned(_read_emitted(support, x, name), name)
     if isinstance(support, Support):
@@ -81,10 +90,10 @@ def read_values(support: Supports, x: DataLike, name: str = "x") -> Values:
 
 
 def read_unaligned(supports: Block, given: Block, name: str = "x") -> Block:
-    """Read emitted parts without aligning them. A list of sequences comes back `Packed`.
+    """Read the emitted parts that are `given`, by their `supports`, without aligning them.
 
-    Verbs that give a result for each position use this, since aligning may pad the sequences and so
-    lose their own lengths.
+    A list of sequences comes back `Packed`. Verbs that give a result for each position use this,
+    since aligning may pad the sequences and so lose their own lengths.
     """
     return _read_fields(_read_emitted, supports, given, name)
 
@@ -110,20 +119,31 @@ def part_names(parts: Block | Values, name: str) -> list[str]:
 
 
 def _read_emitted(support: Supports, x: DataLike, name: str) -> Values:
-    """Read the emitted values `x` as one array, or for a product a dict, without aligning them."""
+    """Read the emitted values `x` as one array, or for a product a dict, without aligning them.
+
+    The caller aligns them once, together with any other parts that share their positions.
+    """
     if isinstance(support, Support):
         return layout_of(support).read(x, name)
     return _read_each(_read_emitted, support, x, name)
 
 
 def _read_fields(read: Callable[..., Any], supports: Block, given: Block, name: str) -> Block:
-    """Apply `read(support, x, name)` to the values, and to any covariates and labels of states."""
+    """Apply `read(support, x, name)` to the values, and to any covariates and labels of states.
+
+    Each `x` is a field of the user's block `given`. The result is a `Block` of what was read, with
+    `None` wherever `supports` has none.
+    """
     fields = zip(supports, given, (name, "covariates", "labels"), strict=False)
     return Block(*(None if field[0] is None else read(*field) for field in fields))
 
 
 def _read_each(read: Callable[..., Any], support: dict[str, Any], x: DataLike, name: str) -> Any:
-    """Apply `read(support, x, name)` to each entry of a product's dict, whose keys must match."""
+    """Apply `read(support, x, name)` to each entry of a product's dict, whose keys must match.
+
+    `x` is the user's dict, and `support` has a support, or a further dict, for each key. The result
+    is a dict of what was read, and messages call each entry `name[key]`.
+    """
     if not is_dict_of_parts(x) or set(x) != set(support):
         found = f"keys {list(x)}" if is_dict_of_parts(x) else f"a {type(x).__name__}"
         advice = "; pass table.encode(frame), with the model's own schema" * hasattr(x, "columns")
@@ -134,7 +154,9 @@ def _read_each(read: Callable[..., Any], support: dict[str, Any], x: DataLike, n
 def with_all_axes(array: Any, support: Support, name: str) -> AnyArray | Packed:
     """Return `array` with a row for each example, or raise if its shape does not suit `support`.
 
-    Levels that floats would round become int32 here.
+    The layout adds the axes that are lacking. Covariates must also have every column that `support`
+    names as an offset, whose coefficient is fixed at 1. Levels that floats would round become int32
+    here.
     """
     array = layout_of(support).with_all_axes(array, name)
     support.require_offsets(array.shape[-1])
@@ -145,7 +167,8 @@ def _as_codes(array: Any, support: Support, name: str) -> Any:
     """Return levels as int32, with -1 if missing, and raise on any that is invalid.
 
     This serves levels that the working floats would round. They are checked here because the cast
-    would hide a fraction or an overflow. A JAX array is left for the usual validation.
+    would hide a fraction or an overflow. `Packed` sequences are converted in their pool, the array
+    of all their entries. A JAX array is left for the usual validation.
     """
     if isinstance(array, jax.Array):
         return array

@@ -1,7 +1,9 @@
 """Reading the *batches* of a stream, which are pieces of the data in the user's own sizes.
 
 `data/containers/stream.py` and `data/reading/chunker.py` call `read_batches` for each pass. The
-*owner* is the family or model that the data is for.
+*owner* is the family or model that the data is for. A `Support` says what data an owner takes:
+`shape.order` is 0 for a table, and `shape.width` is its number of columns, or `None` for any.
+`Inputs` lists the arrays that were read from a batch.
 """
 
 import dataclasses

@@ -59,7 +59,11 @@ def _lacks_first(array: Any) -> bool:
 
 
 def blank_rows(parts: list[tuple[Any, Support, str]]) -> np.ndarray:
-    """Return `(n,)`: whether each row has no value, label or covariate, whatever its weight."""
+    """Return `(n,)`: whether each row has no value, label or covariate, whatever its weight.
+
+    The arrays are NumPy's tables. An entry is absent if it is NaN, or a -1 that its support takes
+    as missing.
+    """
     by_array = [
         (np.isnan(array) | ((array == -1) & minus_one_is_missing(support, array.dtype))).all(1)
         for array, support, name in parts

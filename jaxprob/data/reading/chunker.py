@@ -147,8 +147,10 @@ class Chunker:
     def chunks(self, batches: Any, size: int) -> Iterator[Inputs]:
         """Yield the chunks of one pass over `batches`, on the device and padded to `size` rows.
 
-        A batch may be split between chunks, and a chunk may hold many batches. A chunk of packed
-        sequences ends early once it has enough positions, which bounds its memory.
+        `batches` is the user's collection, or a function that returns one. `_room` makes each
+        array's room, `_copy` puts a piece in, and `_sent` finishes the chunk. A batch may be split
+        between chunks, and a chunk may hold many batches. A chunk of packed sequences ends early
+        once it has enough positions, which bounds its memory.
         """
         # `chunk` has the rooms by name, which so far hold `filled` rows and so many `positions`.
         chunk: dict[str, Any] = {}
@@ -195,8 +197,9 @@ class Chunker:
         """Return an empty room for the array `name`, in a chunk of `size` rows.
 
         Sequences and sparse rows get a list for their pieces. A table gets an array of missing
-        values, and weights get ones, which is right for a batch that lacks labels or weights. Each
-        chunk has new memory, since the device may still be reading the last.
+        values, which are -1 for codes too large for floats, and weights get ones, which is right
+        for a batch that lacks labels or weights. Each chunk has new memory, since the device may
+        still be reading the last.
         """
         support, shape = self.supports[name], (size, *self.shapes[name])
         if support.shape.order or name in self.sparse_sizes:
@@ -232,7 +235,11 @@ class Chunker:
             place[piece == -1], self.held_minus_one[name] = np.nan, MISSING | MINUS_ONE
 
     def _sent(self, chunk: dict[str, Any], used: int, size: int) -> Inputs:
-        """Pad the rooms in `chunk` from `used` rows to `size`, and send them to the device."""
+        """Pad the rooms in `chunk` from `used` rows to `size`, and send them to the device.
+
+        The result is the finished chunk that `chunks` yields. A room is an array for a table, and a
+        list of pieces for sequences or sparse rows, which are joined here.
+        """
 
         def sent(name: str, room: Any) -> Any:
             """Return one array on the device. Tables repeat their first row, and weights get 0."""
@@ -259,8 +266,9 @@ class Chunker:
     def _sent_sequences(self, name: str, chunk: dict[str, Any], size: int) -> Any:
         """Join the pieces in the room `chunk[name]`, and send them to the device as `size` rows.
 
-        They stay `Packed` if the stream's lengths are uneven. Otherwise they are padded to the
-        longest that the stream has shown, so that the chunks have one shape.
+        Each piece comes with the number of its first row in the chunk. They stay `Packed` if the
+        stream's lengths are uneven. Otherwise they are padded to the longest that the stream has
+        shown, so that the chunks have one shape.
         """
         pieces, dtype = dict(chunk[name]), _dtype(self.supports[name])
         if name == "labels":

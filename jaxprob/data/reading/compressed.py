@@ -54,7 +54,11 @@ class Compressed:
 
     @classmethod
     def of(cls, x: Any, name: str) -> "Compressed":
-        """Read a sparse matrix in any format of SciPy's or JAX's. Errors call it `name`."""
+        """Read a sparse matrix in any format of SciPy's or JAX's. Errors call it `name`.
+
+        The matrix becomes CSR, or a plain `BCOO` if it is traced. A matrix with too many rows or
+        columns to number is refused.
+        """
         require_size(f"a row of {name}", x.shape[-1], _MOST_COLUMNS, "hash or drop rare columns")
         require_size(f"a column of {name}", x.shape[0], MOST_ENTRIES, "use fit_stream")
         return cls(standard_form(x, name), chosen_device(jax.tree.leaves(x)))
@@ -142,7 +146,10 @@ class Pooled:
 
 
 def _matrix_or_array(piece: Any) -> Any:
-    """Return what SciPy can read: the matrix of a `Compressed`, or else the array `piece`."""
+    """Return what SciPy can read: the matrix of a `Compressed`, or else the array `piece`.
+
+    A stream may mix sparse and dense batches, and `Compressed.joined` stacks pieces of both.
+    """
     return piece.matrix if isinstance(piece, Compressed) else piece
 
 

@@ -63,11 +63,15 @@ def unwrap(x: DataLike, name: str) -> AnyArray:
 
 
 def has_to_numpy(x: object) -> bool:
-    """Return whether `x` converts itself, as frames and columns do, except pyarrow's tables."""
+    """Return whether `x` has `to_numpy`, by which frames and their columns are recognised.
+
+    All of those have it except pyarrow's tables.
+    """
     return hasattr(x, "to_numpy")
 
 
 def _is_pandas(x: object) -> bool:
+    """Return whether `x` is a pandas frame or series, which is read by methods of its own."""
     return hasattr(x, "iloc")
 
 
@@ -107,7 +111,11 @@ def require_plain_columns(x: Any, name: str) -> None:
 
 
 def require_split(only_column: Any) -> None:
-    """Raise if the name of a frame's only column is a whole header, with separators in it."""
+    """Raise if the name of a frame's only column is a whole header, with separators in it.
+
+    `only_column` is that name. The file was then read with the wrong separator, which the error
+    says.
+    """
     for separator, word in _SEPARATORS.items():
         if separator in str(only_column):
             raise ValueError(
@@ -118,12 +126,20 @@ def require_split(only_column: Any) -> None:
 
 
 def _dates(what: str, dtype: Any) -> ValueError:
-    """Return the error for `what`, whose dtype is not one of real numbers."""
+    """Return the error for data whose `dtype` holds dates, durations or complex numbers.
+
+    `what` names the array or column. The caller raises the error, before a cast can turn such
+    values into numbers without a word.
+    """
     return ValueError(f"{what} has dtype {dtype}: convert it to real numbers, with NaN for NaT")
 
 
 def _without_dates(array: Any, name: str) -> Any:
-    """Return `array`, or raise if it holds dates, durations, complex numbers or records."""
+    """Return `array`, or raise if it holds dates, durations, complex numbers or records.
+
+    A later cast to floats would turn the first three into misleading numbers, so the readers pass
+    each array through this.
+    """
     if array.dtype.kind in _NO_NUMBERS:
         raise _dates(name, array.dtype)
     if array.dtype.names:

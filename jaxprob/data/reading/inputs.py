@@ -59,6 +59,7 @@ class Inputs(NamedTuple):
     def read(cls, owner: Owner, given: Block, name: str = "x", missing: bool = True) -> "Inputs":
         """Convert what the user has `given` into arrays of numbers, as `owner` takes them.
 
+        `given` holds the user's own objects for the values, covariates, weights and labels.
         Messages call the values `name`. Without `missing`, their supports forbid missing values. If
         `owner` has hidden states, the labels belong to positions, and so become a part. The arrays'
         shapes are left for `shaped` to check, and their values for `Validation`.
@@ -105,8 +106,9 @@ class Inputs(NamedTuple):
     def shaped(self, convert: Callable[[Any], Any] = np.asarray) -> "Inputs":
         """Return a copy whose arrays have all their axes. Raise unless they have equally many rows.
 
-        Each plain array first goes through `convert`, which by default brings it to the host. The
-        missing covariates and weights of blank rows are filled in (`data/reading/blanks.py`).
+        Each plain array first goes through `convert`, which by default brings it to the host. A row
+        that holds nothing at all gets its missing covariates and weight filled in, so that
+        validation passes it (`data/reading/blanks.py`).
         """
         arrays = [
             with_all_axes(
@@ -139,8 +141,9 @@ class Inputs(NamedTuple):
 def _once_read(support: Support) -> Support:
     """Return the support that a part has after reading, in which sequences may hold NaN.
 
-    If gaps are forbidden, sequences were checked for them as they were read. The missing values
-    that pad their ends must not then be refused.
+    A non-empty `complete_for` forbids gaps, and is cleared for a layout whose rows `may_end_early`.
+    Such sequences were checked for them as they were read. The missing values that pad their ends
+    must not then be refused.
     """
     is_padded = layout_of(support).may_end_early
     return dataclasses.replace(support, complete_for="") if is_padded else support
@@ -160,7 +163,9 @@ def as_rows(chunk: Inputs, has_missing: Any, is_valid: Any = True) -> Rows:
 
     It is the second if a part is `Packed`, and the third if one is `Pooled`. `has_missing`, whether
     models have values to infer, and `is_valid` are what `Validation` (`data/checking/chunks.py`)
-    found. The rows keep either flag as an array if it is traced.
+    found. The rows keep either flag as an array if it is traced. The chunk's `shards` say how its
+    rows are split among devices, and its `census` counts the lengths of all a stream's sequences,
+    so that the chunks share programs.
     """
     part_count = chunk.structure.num_leaves
     named = dict(zip(chunk.names[part_count:], chunk.arrays[part_count:], strict=True))

@@ -90,7 +90,11 @@ def reweigh(rows: Rows, factor: Any) -> Rows:
 
 @program
 def _reweighed(rows: Rows, factor: Array) -> Array:
-    """Return the weights `(capacity, 1)`, times `factor` if unlabelled, and 0 in the padding."""
+    """Return the weights `(capacity, 1)`, times `factor` if unlabelled, and 0 in the padding.
+
+    This is the arithmetic of `reweigh`, and `factor` is the `unlabelled_weight`. Rows that have no
+    weights begin with ones.
+    """
     assert rows.labels is not None
     weights = jnp.where(rows.labels >= 0, 1, factor).astype(working_dtype())
     if rows.count is not None:
@@ -99,9 +103,11 @@ def _reweighed(rows: Rows, factor: Array) -> Array:
 
 
 def weigh_unlabelled(rows: Rows, factor: Any) -> Rows:
-    """Apply `reweigh` to rows that are all of the data, and raise if none keeps any weight.
+    """Multiply the weight of unlabelled `rows` by `factor`, and raise if no row keeps any weight.
 
-    If that is known only at run time, it goes into `Rows.is_valid`, as does a negative `factor`.
+    `rows` are all of the data, and `factor` is the `unlabelled_weight`. A trace cannot raise, so
+    there the verdict goes into `Rows.is_valid`, as does a negative `factor`. Weights that are split
+    among devices (`shards`) are tested where they lie.
     """
     with jax.ensure_compile_time_eval():
         weighed = reweigh(rows, factor)
@@ -117,7 +123,11 @@ def weigh_unlabelled(rows: Rows, factor: Any) -> Rows:
 
 
 def require_labelled_weight(is_any_left: bool) -> None:
-    """Raise unless some row still has weight after `reweigh`, as `is_any_left` says."""
+    """Raise unless some row still has weight, as `is_any_left` says.
+
+    Callers ask once they have applied `unlabelled_weight`, which if it is 0 leaves only labelled
+    rows.
+    """
     if not is_any_left:
         raise ValueError("unlabelled_weight is 0, and no row of positive weight has a label")
 
@@ -125,7 +135,7 @@ def require_labelled_weight(is_any_left: bool) -> None:
 def require_enough_rows(rows: Rows, components: int) -> None:
     """Raise if there are more components than rows, or than rows of positive weight.
 
-    Traced and sharded weights are not counted.
+    The second test is skipped if the weights are traced, or split among devices.
     """
     require_components_fit(components, len(rows))
     if rows.weights is not None and rows.shards is None and not is_traced(rows.weights):
@@ -134,7 +144,10 @@ def require_enough_rows(rows: Rows, components: int) -> None:
 
 
 def require_components_fit(components: int, count: int, which: str = "") -> None:
-    """Raise if `components` exceeds `count` rows, which the message qualifies with `which`."""
+    """Raise if `components` exceeds `count` rows, which the message qualifies with `which`.
+
+    `which` is empty, or words such as "of positive weight ".
+    """
     if components > count:
         raise ValueError(
             f"k = {components} components are more than the {count} row(s) {which}in x"

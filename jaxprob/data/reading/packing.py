@@ -43,7 +43,11 @@ class Packed:
 
     @classmethod
     def of(cls, sequences: "np.ndarray | Packed") -> "Packed":
-        """Pack an array `(n, length, ...)`, taking each row whole, unless it is `Packed`."""
+        """Pack an array `(n, length, ...)`, taking each row whole, unless it is `Packed`.
+
+        Any padding in a row counts as positions. A stream can then handle all its batches of
+        sequences in one form.
+        """
         if isinstance(sequences, Packed):
             return sequences
         n, length, *rest = sequences.shape
@@ -72,7 +76,10 @@ class Packed:
         return len(self.lengths)
 
     def __getitem__(self, rows: slice) -> "Packed":
-        """Return the consecutive sequences `rows`, with their stretch of the pool."""
+        """Return the consecutive sequences `rows`, with their stretch of the pool.
+
+        A stream splits a batch between chunks with this.
+        """
         first = self.lengths[: rows.start or 0].sum()
         return Packed(self.pool[first : first + self.lengths[rows].sum()], self.lengths[rows])
 
@@ -96,8 +103,9 @@ class Packed:
     def sent(self, capacity: int, dtype: np.dtype, device: Any = None) -> "Packed":
         """Return a copy whose pool is on `device` as `dtype`, with `capacity` sequences.
 
-        The added sequences are empty. The pool is padded to a capacity too, as a table's rows are,
-        so that another total length compiles nothing.
+        `capacity` is the padded number of rows, one of a few sizes that share compiled programs,
+        and the added sequences are empty. The pool is padded to such a size too, so that another
+        total length compiles nothing.
         """
         pool = self.pool if len(self.pool) else np.zeros((1, *self.pool.shape[1:]))
         room = capacity_for(len(pool), pool[0].size)
@@ -120,7 +128,10 @@ class Packed:
 
 
 def pool_or_array(array: Any) -> Any:
-    """Return the array that holds the entries: the pool of `Packed` sequences, or else `array`."""
+    """Return the array that holds the entries: the pool of `Packed` sequences, or else `array`.
+
+    Checks that look only at the values can then take either.
+    """
     return array.pool if isinstance(array, Packed) else array
 
 
@@ -141,7 +152,11 @@ class Census:
 
     @staticmethod
     def rungs_of(lengths: np.ndarray) -> np.ndarray:
-        """Return the index of the rung of each length."""
+        """Return the index of the rung of each length.
+
+        `add` counts sequences by this, and verbs that give a result for each position group them by
+        it.
+        """
         return np.searchsorted(_BOUNDS, lengths)
 
     def add(self, lengths: np.ndarray) -> Self:

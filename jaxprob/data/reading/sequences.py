@@ -37,9 +37,10 @@ def as_values(array: AnyArray, support: Support, name: str) -> AnyArray:
 
 
 def pack(listed: list[Any], support: Support, name: str) -> Packed:
-    """Read the sequences that `as_list` gave, and join them end to end.
+    """Read the user's sequences `listed`, and join them end to end as numbers.
 
-    They must agree in every axis but their length, except that any may be empty.
+    They must agree in every axis but their length, except that any may be empty. Text becomes
+    numbers or the codes of states, and a gap is refused if `support` forbids it.
     """
     sequences = [unwrap(item, name) for item in listed]
     filled = [sequence for sequence in sequences if sequence.size] or sequences
@@ -86,7 +87,11 @@ def as_complete(given: Any, support: Support, name: str) -> Any:
 
 
 def unpacked(array: AnyArray | Packed | Compressed) -> AnyArray:
-    """Return a plain array: pad `Packed` sequences with missing values, or densify a matrix."""
+    """Return a plain array: pad `Packed` sequences with missing values, or densify a matrix.
+
+    The matrix is sparse, wrapped as `Compressed`. This serves sequences of similar lengths, and
+    callers that take only plain arrays. A result too large to index is refused.
+    """
     if isinstance(array, Compressed):
         return array.dense()
     if not isinstance(array, Packed):
@@ -119,11 +124,19 @@ def as_list(x: Any) -> list[Any] | None:
 
 
 def _is_sequence(value: Any) -> bool:
+    """Return whether `value` is a list, a tuple or an array, and not a single number or text.
+
+    `as_list` asks this of the items of the data, to tell several sequences from one.
+    """
     return isinstance(value, list | tuple) or np.ndim(value) > 0
 
 
 def _nested(sequence: Any) -> Any:
-    """Return an array of objects as a list. Arrow gives a list of lists as such an array."""
+    """Return an array of objects as a list, and any other `sequence` as it is.
+
+    Arrow gives a list of lists as such an array. Once it is a list, NumPy can read it as
+    `(length, d)`.
+    """
     return sequence.tolist() if getattr(sequence, "dtype", None) == np.dtype(object) else sequence
 
 

@@ -19,7 +19,8 @@ from jaxprob.runtime.types import AnyArray
 def standard_form(matrix: Any, name: str) -> Any:
     """Return any sparse matrix as SciPy's CSR, or if it is traced as a plain `BCOO`.
 
-    Errors call it `name`.
+    A plain `BCOO` has no batch or dense axis, and so a row and a column for each stored value.
+    Errors call the matrix `name`.
     """
     from scipy import sparse
 
@@ -70,7 +71,11 @@ def _from_jax(matrix: Any) -> Any:
 
 
 def _entries(matrix: Any) -> tuple[AnyArray, AnyArray, AnyArray]:
-    """Return the stored values of a JAX matrix, their rows and their columns, which broadcast."""
+    """Return the stored values of a JAX matrix, their rows and their columns, which broadcast.
+
+    `_from_jax` flattens the three into one list of entries, whatever the format was. The indices
+    may still be negative, or lie past the end for entries that only pad the storage.
+    """
     from jax.experimental import sparse
 
     xp = namespace(matrix)
@@ -97,6 +102,10 @@ def _entries(matrix: Any) -> tuple[AnyArray, AnyArray, AnyArray]:
 
 
 def _summable(values: AnyArray) -> AnyArray:
-    """Return stored values in a dtype that holds their sums. Repeats of `True` stay `True`."""
+    """Return stored values in a dtype that holds their sums. Repeats of `True` stay `True`.
+
+    A matrix may store one entry several times, and the repeats are added up later. Narrow integers
+    could wrap in that sum, so all but booleans, float32 and float64 become floats.
+    """
     is_wide = values.dtype in (np.bool_, np.float32, np.float64)
     return values if is_wide else values.astype(float)

@@ -26,7 +26,10 @@ _BLOCK_ENTRIES = 2**20
 
 
 def checked_names(names: Any, states: int) -> tuple[str, ...] | None:
-    """Return `names` as a tuple, or `None`. Raise unless they are `states` different strings."""
+    """Return `names` as a tuple, or `None`. Raise unless they are `states` different strings.
+
+    They name a chain's states in order, so that data may hold those as text.
+    """
     if names is None:
         return None
     names = tuple(names)
@@ -79,6 +82,7 @@ def code_states(array: AnyArray, support: Support, name: str) -> AnyArray:
 
 
 def _is_number(word: str) -> bool:
+    """Return whether `word` spells a number, which `code_states` may take as a state's code."""
     try:
         float(word)
     except ValueError:

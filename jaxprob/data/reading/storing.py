@@ -37,8 +37,9 @@ _MOST_COPIED_OFF_HOST = 2**28
 def stored_on_device(inputs: Inputs, pad: bool, may_pack: bool) -> Inputs:
     """Return `inputs` with their shapes checked, and with every array on the device.
 
-    With `pad`, the rows are padded unless they are under a trace, sharded, or in a huge JAX array.
-    Packed sequences and sparse matrices stay so only if they `may_pack` and nothing is sharded.
+    Validation then reads them there. With `pad`, the rows are padded unless they are under a trace,
+    sharded, or in a huge JAX array. Packed sequences and sparse matrices stay so only if they
+    `may_pack` and nothing is sharded.
     """
     shards = Shards.of(inputs.arrays, inputs.names)
     inputs = inputs.unpacked() if shards or not may_pack else inputs
@@ -53,7 +54,11 @@ def stored_on_device(inputs: Inputs, pad: bool, may_pack: bool) -> Inputs:
 
 
 def _is_too_large_to_copy(array: Array) -> bool:
-    """Return whether a JAX `array` should go without padding, which would copy it whole."""
+    """Return whether a JAX `array` should go without padding, which would copy it whole.
+
+    The limit on its entries is higher if it lies off the host, as on an accelerator. One such array
+    leaves all the data unpadded, which saves memory, at the cost of compiling for its exact size.
+    """
     return array.size > (_MOST_COPIED_OFF_HOST if is_off_host(array) else _MOST_COPIED_ON_HOST)
 
 
@@ -106,7 +111,11 @@ def _unpadded(inputs: Inputs, shards: Shards | None) -> Inputs:
     """
 
     def stored(array: Any, support: Support, name: str) -> Any:
-        """Return one array on the device, in its stored dtype."""
+        """Return one array on the device, in its stored dtype.
+
+        A traced sparse matrix gets `is_bad` to mark its invalid rows. `padded` only casts here,
+        since it is asked for no more rows.
+        """
         if isinstance(array, Compressed):
             return array.sent(len(array), is_bad=functools.partial(is_invalid, support=support))
         if isinstance(array, Packed):

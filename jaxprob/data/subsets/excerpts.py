@@ -31,7 +31,8 @@ def excerpts(key: Array, data: Data) -> Rows:
     """Return excerpts of the emitted sequences in `data`, as plain `Rows` with weights.
 
     They are cut from a subsample of the sequences, and spread evenly over its weight. Their own
-    weights make them stand for as many positions as `data` has.
+    weights make them stand for as many positions as `data` has. `key` draws that subsample.
+    `_stretches` cuts and weighs it, and `as_rows` wraps the result with the supports of `data`.
     """
     # The sample has the size that a start of one component would get.
     sample = subsample(key, data, 1)

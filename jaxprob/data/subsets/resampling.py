@@ -42,6 +42,9 @@ def resampler(rows: Rows) -> Callable[[Array], Rows]:
 
     The rows that count take the first random numbers, in their order. A longer draw begins with the
     shorter one, so padding, empty rows and rows of no weight change no other row's count.
+
+    A resample carries the effective size of `rows` as its `original_size`, so that whatever depends
+    on the amount of data, such as a KDE's bandwidth, does not vary with the draw.
     """
     weights, size = counted_weights(rows), effective_size(rows)
     is_counted = weights > 0
@@ -71,7 +74,8 @@ def map_resamples(
 ) -> Any:
     """Apply `function` to `count` resamples of `rows`, and stack the results on a first axis.
 
-    It takes `batch_size` of them at once, or as `map_batches` chooses, to bound the memory.
+    A batch has `batch_size` of them, or if that is `None` as many as a bound on the memory allows.
+    The rows must lie on one device.
     """
     resample = resampler(rows.require_one_device("a bootstrap"))
 

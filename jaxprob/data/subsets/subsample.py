@@ -20,7 +20,11 @@ gives the boosts. The usual one, `_Rarity`, holds a `_Summary` of sums over all 
 The result is a `Sample`: a decoded `block` of rows, their `weights` `(1, rows)` scaled to a
 greatest of 1, and the `unit` that scales them back. A *part* is one array of a block, *levels* are
 the codes of categories, and a *cell* is one level of one column. `Data` is `Rows` in memory, or a
-stream of *chunks*, each of which is `Rows`.
+stream of *chunks*, each of which is `Rows`. The *measured parts* are the dense tables of
+measurements, counts, covariates or two levels, in which a row can lie far from the mean. `Rows` are
+padded to a *capacity*, so that other numbers of them share compiled programs, and a stream has the
+capacity that it would have in memory. `components` is the number of components in the model to be
+started.
 """
 
 import dataclasses
@@ -68,7 +72,8 @@ _MOST_CELLS = 2**16
 def subsample(key: Array, data: Data, components: int) -> Sample:
     """Return the sample that a start of so many `components` is made from.
 
-    Rows on one device that fit in the sample are taken whole. Other data is read twice.
+    Rows on one device that fit in the sample are taken whole. Other data is read twice: to find its
+    far and rare rows, and then to draw by `key` a sample that favours them.
     """
     size = sample_size(data, components)
     if isinstance(data, Rows) and data.shards is None and len(data) <= size:
@@ -103,7 +108,8 @@ def nested_samples(
 
     A fit runs its trials and its early steps on the subsamples. Each is `Rows` whose weights add up
     to about the weight of all the data. The places are filled once, for the largest of `sizes`, and
-    then folded together for the smaller ones.
+    then folded together for the smaller ones. `components` sets the size of the sample, and any
+    labels name one of them.
     """
     kept, like = _reservoir(key, data, _rarity(data, components), max(sizes))
     sample = _as_sample(_winners(kept, sample_size(data, components)), data)
@@ -118,7 +124,9 @@ def nested_samples(
 def as_rows(arrays: Block, like: Rows) -> Rows:
     """Return `arrays`, which were decoded from rows `like` these, as unsharded rows themselves.
 
-    They keep the supports of `like`, and its basis and centres are not applied to them again.
+    EM can then run on a sample as it does on all the data. The rows keep the supports of `like`.
+    Decoding has already subtracted its `centers` from the values, and whitened the covariates by
+    its `basis`, so neither is applied again.
     """
     rows = dataclasses.replace(like.holding(arrays), is_valid=None, is_one_shard=False)
     # They are centred and in the basis already, and only its radius still matters.
@@ -130,22 +138,31 @@ def as_rows(arrays: Block, like: Rows) -> Rows:
 def _identity_basis(basis: Basis) -> Basis:
     """Return a basis that changes nothing, with the size and the radius of `basis`.
 
-    It serves rows whose covariates are whitened already. EM still needs the radius, a bound on
-    their size, to limit its steps in the coefficients.
+    A `Basis` whitens covariates, as `(covariates - center) @ matrix`. This one serves rows whose
+    covariates are whitened already. EM still needs the radius, a bound on their size, to limit its
+    steps in the coefficients.
     """
     identity = jnp.eye(len(basis.center), dtype=basis.center.dtype)
     return Basis(center=0 * basis.center, matrix=identity, inverse=identity, radius=basis.radius)
 
 
 def _as_sample(drawn: tuple[Block, Array, Array], data: Data) -> Sample:
-    """Wrap the block, weights and unit that were `drawn` as a `Sample` that stands for `data`."""
+    """Wrap the block, weights and unit that were `drawn` as a `Sample` that stands for `data`.
+
+    Its `size` tells a family's start how many rows the data has. `restart`, the number of the
+    restart, begins as 0.
+    """
     block, weights, unit = drawn
     size = working_dtype().type(len(data))
     return Sample(block=block, weights=weights, restart=np.int32(0), size=size, unit=unit)
 
 
 def _rarity(data: Data, components: int) -> "_Rarity":
-    """Read `data` once, to find what is far or rare in it."""
+    """Read `data` once, and return the booster that favours its far and rare rows.
+
+    The booster holds the columns' moments and the weight of each level and label, from which
+    `_Rarity.boosts` judges each row in the second pass.
+    """
     anchors: list[Array] = []
 
     def summarise(rows: Rows) -> _Summary:
@@ -160,7 +177,8 @@ def _rarity(data: Data, components: int) -> "_Rarity":
 def _reservoir(key: Array, data: Data, booster: Booster, size: int) -> tuple["_Reservoir", Rows]:
     """Let all the rows compete for `size` places. Return the winners, and the last chunk.
 
-    The chunk serves as a pattern, from which `as_rows` makes the winners into `Rows`.
+    Each chunk fills a reservoir, with the boosts of `booster`, and the reservoirs are merged. The
+    last chunk serves as a pattern, from which `as_rows` makes the winners into `Rows`.
     """
     kept, first_row = None, 0
     for rows in data.chunks():
@@ -173,11 +191,17 @@ def _reservoir(key: Array, data: Data, booster: Booster, size: int) -> tuple["_R
 
 
 def sample_size(data: Data, components: int) -> int:
-    """Return the number of places in the sample: a power of two, or the capacity of `data`.
+    """Return the number of places in the sample: a power of two, or if less the capacity of `data`.
 
-    It is usually 4,096, and more for many `components`. Packed sequences and sparse rows are padded
-    to `data.window` entries in the sample, so fewer are taken. A start weighs every row for each
-    component, so too many `components` are refused here.
+    The capacity is the number of rows with their padding, and so limits the sample of small data.
+    Otherwise the size is usually 4,096, and grows for many `components`.
+
+    `data.window` is the number of positions or entries to which the sample pads or cuts each packed
+    sequence or sparse row, and is 0 for other data. Any window makes the sample grow only an eighth
+    as much with the components. One of 512 or more also lowers the usual size, to keep the sample
+    to about `_SAMPLE_POSITIONS` positions or entries.
+
+    A start weighs every row for each component, so too many `components` are refused here.
     """
     most = min(_MOST_ROWS, max(_ROWS_BY_COMPONENTS // components, _ROWS_FOR_MANY))
     wanted = min(_ROWS_TO_A_COMPONENT * components, most) // (8 if data.window else 1)
@@ -199,6 +223,7 @@ def _all_rows(rows: Rows, size: int) -> tuple[Block, Array, Array]:
     """Return the first `size` rows, which hold all the data, as the makings of a `Sample`.
 
     Those are the block, its weights `(1, rows)` divided by the largest, and that largest weight.
+    Small data needs no draw. `head` decodes the rows, and gives any padding the weight zero.
     """
     block = rows.head(size)
     unit = block.weights.max()
@@ -209,7 +234,8 @@ def _measured_parts(rows: Rows, block: Block) -> list[Array]:
     """List the parts `(rows, d)` of `block` in which a row can lie far from the mean.
 
     Those are the dense tables of measurements, counts or covariates. Tables of two levels count
-    too, since the rare one of the two lies far from the column's mean.
+    too, since the rare one of the two lies far from the column's mean. `rows` gives each part's
+    support, in which `order` is nonzero for sequences and `levels` is 0 unless it holds categories.
     """
     parts = zip(jax.tree.leaves(block.parts), rows.supports, strict=True)
     return [
@@ -339,7 +365,8 @@ class _Reservoir(NamedTuple):
     def merge(self, later: "_Reservoir") -> "_Reservoir":
         """Keep the higher priority in each place, or on a tie this one, and add up the odds.
 
-        The result is the reservoir that the rows of both would have filled together.
+        The result is the reservoir that the rows of both would have filled together. `later` holds
+        the winners of the next block or chunk.
         """
         winners = _select(later.priority > self.priority, later, self)
         return winners._replace(odds=self.odds + later.odds)
@@ -421,9 +448,9 @@ def _compete(key: Array, rows: Rows, first_row: Any, booster: Booster, size: int
 
 @program
 def _winners(kept: _Reservoir, size: int) -> tuple[Block, Array, Array]:
-    """Return the block of the winners of `size` places, their weights `(1, size)`, and a unit.
+    """Fold `kept` to `size` places, and return the winners' block, weights `(1, size)` and unit.
 
-    The weights are divided by the largest, which is that unit.
+    These make a `Sample`. The weights are divided by the largest, which is the unit.
     """
     kept = kept.folded(size)
     weights = kept.odds / kept.boost
@@ -434,8 +461,8 @@ def _winners(kept: _Reservoir, size: int) -> tuple[Block, Array, Array]:
 def _arrays(kept: _Reservoir, size: int) -> Block:
     """Return the winners of `size` places as `Rows` stores them: weights and labels `(size, 1)`.
 
-    Unlike those of `_winners`, the weights keep the data's own scale, so that a fit can run on
-    these rows in place of all.
+    `kept` is folded to that size first. Unlike those of a `Sample`, the weights keep the data's own
+    scale, so that a fit can run on these rows in place of all.
     """
     kept = kept.folded(size)
     labels = None if kept.row.labels is None else kept.row.labels[:, None]
@@ -443,9 +470,14 @@ def _arrays(kept: _Reservoir, size: int) -> Block:
 
 
 def _select(is_first: Array, first: _Reservoir, second: _Reservoir) -> _Reservoir:
-    """Take each place from `first` where `is_first` `(size,)` holds, and else from `second`."""
+    """Take each place from `first` where `is_first` `(size,)` holds, and else from `second`.
+
+    `merge` and `across` keep each place's winner with this, so that its priority, boost and row
+    stay together.
+    """
 
     def by_row(one: Array, other: Array) -> Array:
+        """Choose between two arrays `(size, ...)` place by place, whatever their later axes."""
         return jnp.where(jnp.expand_dims(is_first, range(1, one.ndim)), one, other)
 
     return jax.tree.map(by_row, first, second)

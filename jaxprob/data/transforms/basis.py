@@ -86,7 +86,11 @@ def magnifies_rounding(basis: Basis) -> Any:
 
 
 def with_basis(data: Any, basis: Basis | None) -> Any:
-    """Return a copy of `Rows` or of a `Stream` that gives its covariates in `basis`, or in none."""
+    """Return a copy of `Rows` or of a `Stream` that gives its covariates in `basis`, or in none.
+
+    The stored covariates are not changed. A fit passes `None` to score its model again in the
+    user's own units.
+    """
     if isinstance(data, Rows):
         return dataclasses.replace(data, basis=basis)
     data = copy.copy(data)
@@ -95,20 +99,33 @@ def with_basis(data: Any, basis: Basis | None) -> Any:
 
 
 def into(basis: Basis | None, origin: _Origin) -> _Origin:
-    """Convert a model to take covariates in `basis`. A family, or no basis, changes nothing."""
+    """Convert `origin`, if it is a model, to take covariates in `basis`.
+
+    `origin` is the model or the family that a fit begins from. A family has no coefficients, so it
+    comes back unchanged, as anything does if `basis` is `None`.
+    """
     # The flag is `undo`.
     return _converted(origin, basis, False) if basis and isinstance(origin, Model) else origin
 
 
 def out_of(basis: Basis | None, model: _Origin) -> _Origin:
-    """Convert a model that takes covariates in `basis` back to the user's own, undoing `into`."""
+    """Convert a model that takes covariates in `basis` back to the user's own, undoing `into`.
+
+    A `basis` of `None` changes nothing.
+    """
     # The flag is `undo`.
     return _converted(model, basis, True) if basis else model
 
 
 @light_program
 def _converted(model: Any, basis: Basis, undo: bool) -> Any:
-    """Move each model in `model` that has coefficients into `basis`, or with `undo` out of it."""
+    """Move each model in `model` that has coefficients into `basis`, or with `undo` out of it.
+
+    This is the work of `into` and `out_of`. The distribution stays the same, and only the
+    coefficients change. `map_models` reaches the inner models of mixtures and other wrappers. One
+    that reads covariates, but is not `LinearInCovariates` and so cannot be converted, raises an
+    error.
+    """
     map_models(require_linear_in_covariates, model)
     return map_models(
         lambda inner: inner.in_covariate_basis(basis, undo), model, only=LinearInCovariates
@@ -119,7 +136,8 @@ def _total(rows: Rows, function: Any) -> Any:
     """Return the sum over the blocks of `function(covariates, weights)`, with no gradient.
 
     It gets `(m, p)` and `(m,)`, with a line for each row, or for each position of sequences. A line
-    with a missing covariate or with no exposure is zeros, and has no weight.
+    with a missing covariate, or an offset of -inf (decoded as `NO_EXPOSURE`), is zeros, and has no
+    weight. Each of the three passes of `bases_of` is such a sum.
     """
 
     def of_block(block: Block) -> Any:

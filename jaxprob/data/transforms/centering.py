@@ -8,7 +8,9 @@ centre from each such column as it reads the rows, and adds it to the model at t
 A *part* is one array of the values, and `supports` describes each. A part *has a location* if
 adding a constant to a column only moves its model. The `centers` have the structure of the values,
 with `(d,)` or `None` for each part. The *probes* are a few evenly spaced observations, which decide
-whether a column lies far from zero.
+whether a column lies far from zero. `Data` is `Rows` in memory, or a stream of such `chunks`. Their
+first `count` rows are in use and the rest are padding, and `shards` says how they are split among
+devices, or is `None`.
 """
 
 import copy
@@ -43,7 +45,8 @@ def centered(supports: Supports, data: _Data) -> _Data:
 
     Only parts whose model has a location are centred. Ordinary concrete data comes back as it is,
     so it shares its compiled programs with the other verbs. Traced data always gets centres, which
-    are zeros for the columns that need none.
+    are zeros for the columns that need none. The first chunk proposes the centres. If any is not
+    zero, a pass over all the data withdraws those that would cost some value its digits.
     """
     if not any(support.values.has_location for support in jax.tree.leaves(supports)):
         return data
@@ -61,7 +64,10 @@ def centered(supports: Supports, data: _Data) -> _Data:
 
 
 def with_centers(data: Any, centers: Values) -> Any:
-    """Return a copy of `Rows` or of a `Stream` that subtracts these centres, or none."""
+    """Return a copy of `Rows` or of a `Stream` that subtracts these centres, or none.
+
+    A fit passes `None` to score its model again in the user's own units.
+    """
     if isinstance(data, Rows):
         return dataclasses.replace(data, centers=centers)
     data = copy.copy(data)
@@ -81,7 +87,11 @@ def _far_centers(supports: Supports, rows: Rows) -> Values:
     block = rows.decode(jax.tree.map(lambda part: part[chosen], rows.parts))
 
     def of_part(support: Support, part: Array) -> Array | None:
-        """Return the `_crowded_value` of each column of `part`, the same on every device."""
+        """Return `(d,)`: a value that most probes of each column lie close to, or 0.
+
+        The result is the same on every device. A `part` whose `support` has no location gets
+        `None`.
+        """
         if not support.values.has_location:
             return None
         observations = lax.stop_gradient(part).reshape(-1, part.shape[-1])
@@ -134,6 +144,7 @@ def _count_harmed(centers: Values, rows: Rows) -> Values:
         """Return the counts `(d,)` in the rows that have weight, for each part with a centre."""
 
         def of_part(center: Array | None, part: Array) -> Array | None:
+            """Count `(d,)` the fractional values of `part` below half their `center` in size."""
             if center is None:
                 return None
             values = lax.stop_gradient(part).reshape(len(part), -1, len(center))

@@ -13,6 +13,8 @@ That one value is spread out too, about as far as the nearer of the others lie f
 A *part* is one array of the values. Its `Widths` has three arrays `(d,)`: the `step` between the
 values of a rounded column or 0, the value of a point `mass` or NaN, and `of_mass`, the width over
 which that is spread or 0. `widths` lists these by part, with `None` for a part that is left alone.
+A `Sample` is some weighted rows of the data, with any of the fit's `centers` already subtracted
+from their `values`. A part's `Support` says what it may hold.
 """
 
 import copy
@@ -63,15 +65,18 @@ class Widths(NamedTuple):
 
     @property
     def moves_any(self) -> Flag:
-        """Whether any value would be moved."""
+        """Whether any value would be moved.
+
+        If no part has any to move, the search keeps the true rows.
+        """
         return (self.step + self.of_mass > 0).any()
 
 
 def dithering_widths(supports: Supports, sample: Sample) -> list[Widths | None]:
     """Return the `Widths` of each part of the data that `sample` comes from.
 
-    A part gets `None` unless its model has a location, and so takes any real number. Noise could
-    give any other a value that it does not allow, such as a negative one.
+    A part gets `None` unless `supports` says that its model has a location, and so takes any real
+    number. Noise could give any other a value that it does not allow, such as a negative one.
     """
     pairs = zip(jax.tree.leaves(supports), jax.tree.leaves(sample.values), strict=True)
     return [
@@ -156,7 +161,10 @@ def _first_observations(x: Array) -> Array:
 
 @program
 def dithered_sample(key: Array, sample: Sample, widths: list[Any]) -> Sample:
-    """Return `sample` with each value moved at random within its column's step."""
+    """Return `sample` with its rounded values and point masses spread by uniform noise.
+
+    The search makes its starts from this, as it runs its trials on the dithered data.
+    """
     parts, structure = jax.tree.flatten(sample.values)
     moved = [
         part if own is None else _dithered(key, part, own, place, 0)
@@ -166,9 +174,10 @@ def dithered_sample(key: Array, sample: Sample, widths: list[Any]) -> Sample:
 
 
 def dithered(key: Array, data: Data, widths: list[Any]) -> Data:
-    """Return a copy of `data` with each value moved at random within its column's step.
+    """Return a copy of `data` with its rounded values and point masses spread by uniform noise.
 
-    `widths` is what `dithering_widths` gave. A stream dithers each chunk as it is read.
+    The search runs its trials on this. `data` is `Rows` in memory or a stream, which dithers each
+    chunk as it is read.
     """
     if not isinstance(data, Rows):
         data = copy.copy(data)
@@ -195,7 +204,11 @@ def _dithered_arrays(key: Array, rows: Rows, widths: list[Any]) -> list[Array | 
     """
 
     def of_part(place: int, support: Support, part: Array, own: Widths | None) -> Array | None:
-        """Dither the part with the index `place` by its `own` widths, with NaN where missing."""
+        """Dither the part with the index `place` by its `own` widths, with NaN where missing.
+
+        `support` says whether a stored -1 is missing. The result is in the user's units, since any
+        `centers` are subtracted only as a block is read.
+        """
         if own is None:
             return None
         if isinstance(rows, RaggedRows) and rows.pools[place] is not None:

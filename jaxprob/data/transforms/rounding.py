@@ -38,7 +38,8 @@ class Rescored(NamedTuple):
 
         `loss` is what that rounding costs on average, which is a fixed share of the cost of one
         more bit. Noise in the predictions that costs so much gives the log-likelihood a variance of
-        `2 * loss`. The result is the loss plus a few of those standard deviations.
+        `2 * loss`. The result is the loss plus a few of those standard deviations. A fit adds it to
+        what converting its model lost, before it decides on the status.
         """
         loss = jnp.maximum(self.last_bit, 0) / _LAST_BIT_FACTOR
         return loss + _DEVIATIONS * jnp.sqrt(2 * loss)
@@ -51,6 +52,9 @@ def score_with_last_bit(model: Model, rows: Rows) -> Rescored:
     They may have been rounded before they came, so their true values are unknown, and dropping one
     more bit stands in for that. It costs nothing where floats hold them exactly, as they do a year
     and its square. The change is made in both directions, so that its effect by chance cancels.
+
+    `lone_e_step` is the model's E-step, and its `Form` says only whether values may be missing.
+    `infer` gives the log-densities `(1, rows)` first.
     """
     e_step = model.lone_e_step(Form(rows.may_have_missing))
 

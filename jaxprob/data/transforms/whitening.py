@@ -15,7 +15,8 @@ shares of that.
 A `_Pass` is the estimate after `number` measurements. Its coordinates are
 `forward @ ((x - mean) / unit)`, where `unit` `(d,)` is about the size of each column and keeps
 squares within range. It holds the inverse `backward` too, the `covariance` in those coordinates,
-and whether it `is_settled`, and so needs no further pass.
+and whether it `is_settled`, and so needs no further pass. `rows.total` adds a function over blocks
+of the rows. A block has `values` `(rows, d)`, and `weights` `(rows,)` that are zero for padding.
 """
 
 from typing import NamedTuple
@@ -124,7 +125,10 @@ def whiten(rows: Rows) -> Whitening:
     identity = jnp.eye(rows.width, dtype=weight.dtype)
 
     def measure(state: _Pass) -> tuple[_Pass, Array]:
-        """Take one pass, and return the next estimate with the rows' `squared_weight`."""
+        """Measure the rows in the coordinates of `state`, and whiten what that shows.
+
+        This takes one pass, and returns the next estimate with the rows' `squared_weight`.
+        """
         shift, second, squared_weight = _moments(rows, state, unit, weight, identity)
         return _refined(state, shift, second, unit, size, identity), squared_weight
 
@@ -180,8 +184,9 @@ def _refined(
 ) -> _Pass:
     """Return the next estimate, which whitens the moments that were measured under `state`.
 
-    `shift` and `second` are the first two `_moments`. `size` `(d,)` is each column's mean absolute
-    value, which is 0 for a column of zeros. The estimate is settled if those moments were well
+    `shift` `(d,)` and `second` `(d, d)` are `E[z]` and `E[outer(z, z)]` for the rows `z` in its
+    coordinates, and `identity` is `(d, d)`. `size` `(d,)` is each column's mean absolute value,
+    which is 0 for a column of zeros. The estimate is settled if those moments were well
     conditioned, and the old mean was within a standard deviation of the new one.
     """
     d, eps = len(identity), jnp.finfo(identity.dtype).eps
@@ -218,9 +223,10 @@ def _refined(
 def _live_directions(end: _Pass, unit: Array, identity: Array) -> tuple[Array, Array, Array]:
     """Return the `forward`, `backward` and `is_live` of a `Whitening`, from the last estimate.
 
-    The passes whitened the covariance plus the noise of rounding. So a direction is live if the
-    data itself gives over half of its variance. Live ones are scaled to a variance of exactly 1,
-    the others become zero, and the matrices return to the data's own units.
+    `end` is that estimate, and `identity` is `(d, d)`. The passes whitened the covariance plus the
+    noise of rounding. So a direction is live if the data itself gives over half of its variance.
+    Live ones are scaled to a variance of exactly 1, the others become zero, and the matrices return
+    to the data's own units.
     """
     # The covariance is negated so that its largest eigenvalues come first.
     values, vectors = eigh(-end.covariance)
