@@ -101,6 +101,7 @@ def save(path: FilePath, model: Model | Fit | Schema) -> None:
     if isinstance(model, Schema):
         content: dict[str, Any] = {"schema": describe_schema(model)}
     else:
+        # A fit holds any prior from its search apart from its model, and so does the file.
         checked = require_model(model._plain_model if isinstance(model, Fit) else model)
         require_concrete(model, "a traced model cannot be saved: return it from jit or vmap first")
         content = {"model": _describe(checked, arrays)}
@@ -148,7 +149,11 @@ def _describe(node: object, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
 
 
 def _describe_option(name: str, value: object) -> Any:
-    """Return the `value` of the option `name` as JSON can hold it, or raise if it cannot."""
+    """Return the `value` of the option `name` as JSON can hold it, or raise if it cannot.
+
+    A tuple becomes a list, and a univariate family a dict. `_describe` puts the result in the
+    model's node.
+    """
     if isinstance(value, univariate):
         return describe_univariate(value)
     if isinstance(value, tuple):
@@ -227,7 +232,11 @@ def _rebuild(node: dict[str, Any], arrays: dict[str, np.ndarray], families: list
 
 
 def _rebuild_option(value: object, families: list[Family]) -> Any:
-    """Undo `_describe_option`: a list was a tuple, and a dict was a univariate family."""
+    """Undo `_describe_option`: a list was a tuple, and a dict was a univariate family.
+
+    The result is the value that a model's constructor takes. A univariate family of the user's own
+    is found among `families`.
+    """
     if isinstance(value, list):
         return tuple(_rebuild_option(item, families) for item in value)
     return find_univariate(value, families) if isinstance(value, dict) else value

@@ -39,6 +39,7 @@ class Column:
         """The levels as text, to name the states of a chain, or `None` if they would not serve.
 
         They do not serve if they are just the codes 0, 1, ..., or if two have the same text.
+        `schema(state=)` passes the result to `markov_chain` as its `names`.
         """
         titles = tuple(map(str, self.levels))
         is_plain = self.levels == tuple(range(len(titles))) or len(set(titles)) < len(titles)
@@ -74,6 +75,7 @@ class Column:
 
         Among text, -1 marks a row without a label, as it does in `labels=`, and so is no class.
         Among numbers it stays a class and gives a warning, unless the classes are just -1 and 1.
+        `schema(label=)` keeps the result, to turn labels into codes for a fit.
         """
         column = cls.describe(series, "category", is_proposed=False)
         classes = tuple(level for level in column.levels if level not in NO_LABEL)
@@ -114,7 +116,8 @@ class Column:
         """Return int32 `(n,)`: the code of each level in `values`, and -1 for `None`.
 
         A value that is no level raises. It gets -1 instead if it is among `nulls`, which are
-        further marks of a missing value, or if `unknown` is `"missing"`.
+        further marks of a missing value, or if `unknown` is `"missing"`. `encode` calls this for a
+        whole column, and `Schema.given` for one value.
         """
         # The levels come second, so a value that is a level is never taken as missing.
         code_of = dict.fromkeys((None, *(values if unknown == "missing" else nulls)), -1) | {

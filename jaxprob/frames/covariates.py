@@ -22,8 +22,10 @@ from jaxprob.frames.values import blank_rows
 def describe_covariate(series: nw.Series[Any]) -> Column:
     """Return the `Column` of a covariate: a category for text, and otherwise a measurement.
 
-    Numbers stay numbers, however few their values. Text with one level raises, since it would give
-    no covariate.
+    `series` is that column of a narwhals frame, and the schema keeps the result to encode later
+    frames alike. A *category* has levels and a *measurement* has none, so numbers stay numbers,
+    however few their values. `propose_kinds` tells text from booleans and numbers that are held as
+    objects. Text with one level raises, since it would give no covariate.
     """
     is_text = not series.dtype.is_numeric() and propose_kinds([series])[series.name] == "category"
     column = Column.describe(series, "category" if is_text else "measurement", is_proposed=True)

@@ -144,7 +144,8 @@ def schema(
 def _names_to_model(frame: Any, roles: list[Any], kinds: Any) -> list[Any]:
     """Return the names of the columns that the family covers: all but those named in `roles`.
 
-    A column that holds nothing is left out too, unless `kinds` is a dict that names it.
+    `kinds` is the user's argument to `schema`. A column that holds nothing is left out too, unless
+    that is a dict that names it.
     """
     from jaxprob.frames.values import is_missing
 

@@ -47,7 +47,10 @@ _PLAIN = str | int | float | np.integer | np.floating | np.bool_
 
 
 def describe_schema(table: Schema) -> dict[str, Any]:
-    """Return the node of a schema. Raise `TypeError` if a name, level or family cannot be saved."""
+    """Return the node of the schema `table`, which `save` writes into the file's header.
+
+    Raise `TypeError` if a name, a level or a family cannot be saved.
+    """
     described: dict[str, Any] = {}
     if table._is_chain:
         described["chain"] = _describe_family(table.family)
@@ -86,7 +89,10 @@ def rebuild_schema(node: dict[str, Any], families: list[Family]) -> Schema:
 
 
 def _require_plain(what: str, values: Iterable[Any]) -> None:
-    """Raise unless all `values` are text, numbers or booleans. `what` names them in the error."""
+    """Raise unless JSON can hold all these `values`, which are names of columns or levels.
+
+    They must be text, numbers or booleans. `what` names their owner in the error.
+    """
     for value in values:
         if not isinstance(value, _PLAIN):
             raise TypeError(
@@ -102,7 +108,11 @@ def _describe_column(column: Any) -> dict[str, Any]:
 
 
 def _describe_family(family: Any) -> dict[str, Any]:
-    """Return the node of a family: its name, and its options with any inner family as a node."""
+    """Return the node of a part's or a chain's family: its name and its options.
+
+    `held` gives the options as the arguments that rebuild the family, and any inner family among
+    them becomes a node too. A family that is neither univariate nor in `_FAMILIES` raises.
+    """
     if isinstance(family, univariate):
         return {"type": "univariate", "options": describe_univariate(family)}
     name = type(family).__name__
@@ -119,7 +129,11 @@ def _describe_family(family: Any) -> dict[str, Any]:
 
 
 def _rebuild_family(node: dict[str, Any], families: list[Family]) -> Family:
-    """Return the family that `_describe_family` turned into `node`."""
+    """Return the family that `_describe_family` turned into `node`.
+
+    A univariate family is looked up among the package's own and the user's `families`. Any other is
+    built from its options, among which a dict is the node of an inner family.
+    """
     if node["type"] == "univariate":
         return find_univariate(node["options"], families)
     options = {

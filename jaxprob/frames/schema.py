@@ -72,6 +72,7 @@ class Schema:
 
     @property
     def _is_chain(self) -> bool:
+        """Whether the schema is a chain's, whose data is one column of states and has no parts."""
         return isinstance(self.family, markov_chain)
 
     @property
@@ -82,7 +83,7 @@ class Schema:
 
     @property
     def levels(self) -> dict[Any, tuple[Any, ...]]:
-        """The levels of each flag and category, in the order of their codes."""
+        """The levels of each flag and category, by column, in the order of their codes."""
         return {
             column.name: column.levels
             for column in (*self._columns, *self._covariates)
@@ -96,7 +97,7 @@ class Schema:
 
     @property
     def _label_column(self) -> "Column":
-        """The `Column` of classes. Raise if the schema was made without one."""
+        """The `Column` of classes, for the methods that code labels. Raise if there is none."""
         if self._label is None:
             raise ValueError(
                 "this schema has no labels: name their column, as schema(frame, label=)"
@@ -144,7 +145,8 @@ class Schema:
     def labels(self, frame: DataLike, *, unknown: Unknown = "raise") -> Any:
         """Return the label column of `frame` as codes `(n,)` for `labels=`, with -1 for a null.
 
-        A long frame gives a list with the states `(length,)` of each sequence.
+        A long frame gives a list with the states `(length,)` of each sequence. A -1 in the frame
+        also marks a row without a label, unless it is one of the classes.
         """
         column = self._label_column
         codes = self._encoded(wrap(frame), (column,), unknown, NO_LABEL)[column.name]
@@ -162,8 +164,9 @@ class Schema:
     ) -> Any:
         """Return `(n, p)`, for `covariates=`. Text gives a flag for each level after its first.
 
-        A long frame gives a list of `(length, p)`; or with `per="sequence"`, for a gate, the first
-        row of each.
+        A long frame gives a list of `(length, p)`; or with `per="sequence"`, the first row of each.
+        The latter suits a *gate*, which sets a mixture's weights from the covariates of each
+        sequence.
 
         >>> import pandas as pd
         >>> frame = pd.DataFrame({"y": [0.5, 1.5], "age": [30, 40], "sex": ["m", "f"]})
@@ -208,7 +211,11 @@ class Schema:
         return _map_parts(placed.join if per == "position" else placed.repeat, results)
 
     def _placed(self, frame: DataLike) -> "Placement":
-        """Return where each row of a long `frame` lies among the positions of its sequences."""
+        """Return where each row of a long `frame` lies among the positions of its sequences.
+
+        The methods use this `Placement` to move arrays between the frame's rows and the lists of
+        sequences that models take. A schema without a timeline raises.
+        """
         if self._timeline is None:
             raise ValueError("this schema has no sequences: use schema(frame, sequence=, time=)")
         require_columns(frame := wrap(frame), self._timeline.columns)
@@ -264,8 +271,10 @@ class Schema:
     ) -> Any:
         """Return a copy of `frame` with its missing values filled by `impute`, and no other change.
 
-        An integer column becomes a float one if it gets a value that is not whole. With
-        `unknown="missing"`, a new level stays as it is, and a column that the frame lacks is added.
+        `model`, which was fitted through this schema, fills each value from the rest of its row or
+        sequence, and with a `key` the values are random draws. An integer column becomes a float
+        one if it gets a value that is not whole. With `unknown="missing"`, a new level stays as it
+        is, and a column that the frame lacks is added.
         """
         self._require_own(model)
         import narwhals as nw
@@ -292,7 +301,8 @@ class Schema:
     def locate(self, *names: Any) -> dict[str, list[int]]:
         """Return the positions of these columns in their parts, as `marginal` takes them.
 
-        The result maps the name of each part to the positions in it, in the order of `names`.
+        `marginal` is the verb that keeps only some columns of a model. The result maps the name of
+        each part to the positions in it, in the order of `names`.
         """
         parts, located = self.parts, dict[str, list[int]]()
         for column in map(self._find, names):
@@ -326,7 +336,8 @@ class Schema:
     def _require_own(self, model: Model) -> None:
         """Raise if the categories of `model` have other numbers of levels than this schema's.
 
-        The model was then fitted through another schema, and its codes mean other levels.
+        The model was then fitted through another schema, and its codes mean other levels. `impute`
+        checks this before it decodes the model's values.
         """
         theirs = checked_model(model).data_support()
         ours = None if self._is_chain else self.family.data_support().get("category")
@@ -346,7 +357,11 @@ class Schema:
         raise ValueError(f"the schema has no column {name!r}")
 
     def _by_name(self, data: Mapping[str, Any]) -> dict[Any, np.ndarray]:
-        """Split the table `(rows, d)` of each part of `data` into columns `(rows,)`, by name."""
+        """Split the table `(rows, d)` of each part of `data` into columns `(rows,)`, by name.
+
+        `decode` and `impute` then turn each into a column of a frame. A part that is absent or has
+        the wrong width raises.
+        """
         arrays: dict[Any, np.ndarray] = {}
         for kind, names in self.parts.items():
             if kind not in data or np.shape(data[kind])[1:] != (len(names),):
@@ -380,8 +395,9 @@ def _map_parts(function: Callable[[Any], np.ndarray], results: Any) -> Any:
 def _require_support(name: Any, values: np.ndarray, family: univariate) -> None:
     """Raise if the `values` `(n,)` of the column `name` lie outside the support of `family`.
 
-    `is_invalid` takes a count of -1 for a missing value. A frame has nulls for those, so here it is
-    refused.
+    `Schema.encode` checks each column that has a univariate family, so that the error can name the
+    column and the row. `is_invalid` takes a count of -1 for a missing value. A frame has nulls for
+    those, so here it is refused.
     """
     is_bad = is_invalid(values[:, None], family.data_support())[:, 0] | (values == -1) * (
         family.data_support().values.kind == "count"
@@ -403,7 +419,8 @@ def wrap(frame: DataLike) -> Any:
 def require_columns(frame: Any, names: list[Any], advice: str = "") -> None:
     """Raise unless a narwhals `frame` has all these columns. The error ends with `advice`.
 
-    If the frame's only column is named like a whole header, the error blames its file's separator.
+    If the frame's only column is named like a whole header, `require_split` raises first, and
+    blames the separator with which its file was read.
     """
     absent = [name for name in names if name not in frame.columns]
     if absent:

@@ -54,7 +54,8 @@ class Placement(NamedTuple):
     def split(self, rows: np.ndarray) -> list[np.ndarray]:
         """Turn an array `(rows, ...)` in the frame's order into a list of `(length, ...)`.
 
-        A position that has no row is missing: NaN among floats, and -1 among integers.
+        A `Schema` makes a model's sequences this way. `pool` is all of them end to end. A position
+        that has no row is missing: NaN among floats, and -1 among integers.
         """
         blank = np.nan if rows.dtype.kind == "f" else -1
         pool = np.full((self.lengths.sum(), *rows.shape[1:]), blank, rows.dtype)
@@ -64,7 +65,8 @@ class Placement(NamedTuple):
     def join(self, sequences: Any) -> np.ndarray:
         """Undo `split`: turn the `sequences` into one array `(rows, ...)` in the frame's order.
 
-        The sequences may be padded to the longest, and a lone one need not be in a list.
+        The sequences may be padded to the longest, and a lone one need not be in a list. A `Schema`
+        uses this to put a model's results at each position back on the frame's rows.
         """
         if len(self.ids) == 1 and len(sequences) == self.lengths[0] > 1:
             sequences = [sequences]
@@ -95,7 +97,10 @@ class Placement(NamedTuple):
         return whole
 
     def _require_count(self, results: Any) -> None:
-        """Raise unless the user's `results` have one entry for each sequence."""
+        """Raise unless the user's `results` have one entry for each sequence.
+
+        `join` and `repeat` check this first, since they match results to sequences by their order.
+        """
         if len(results) != len(self.ids):
             raise ValueError(
                 f"the frame has {len(self.ids)} sequence(s), and the results are for {len(results)}"
@@ -114,6 +119,7 @@ class Timeline:
     def of(cls, frame: Any, sequence: Any, time: Any, step: Any) -> "Timeline":
         """Return the timeline for these arguments of `schema`, with `step` in its standard form.
 
+        `frame` is a narwhals frame, and `read_step` gives that form, or `None` for an invalid step.
         A bare number counts periods if the times are pandas' periods. It is refused for dates and
         durations, where it would have no unit.
         """
@@ -138,7 +144,10 @@ class Timeline:
 
     @property
     def columns(self) -> list[Any]:
-        """The names of the columns of ids and of times, of those that there are."""
+        """The names of the columns of ids and of times, of those that there are.
+
+        A frame must have these to be placed, and the schema keeps them out of its family.
+        """
         return [name for name in (self.sequence, self.time) if name is not None]
 
     def place(self, frame: Any, may_warn: bool = False) -> Placement:
@@ -242,6 +251,7 @@ class Timeline:
         """Return the `gaps` as numbers of steps, and their `rounding` error in that unit too.
 
         A step of months counts the `months` instead, which are exact, so the day does not matter.
+        `_strides` rounds the results to find how many positions apart two rows lie.
         """
         if isinstance(self.step, float):
             return gaps / self.step, rounding / self.step
@@ -254,7 +264,8 @@ def _is_whole(ratios: np.ndarray, rounding: Any) -> np.ndarray:
     """Return whether each of the `ratios` is a whole number from 1, but for its `rounding`.
 
     A ratio is a gap in units of a step, and `rounding` is its possible error. The tolerance stops
-    at a quarter, so that a coarse rounding does not let every number pass.
+    at a quarter, so that a coarse rounding does not let every number pass. The callers ask this to
+    tell whether times lie on a regular grid.
     """
     tolerance = np.minimum(_ROUNDING * ratios + rounding, 0.25)
     return (abs(ratios - np.round(ratios)) <= tolerance) & (ratios > 0.5)
@@ -300,7 +311,10 @@ def _without_nulls(series: nw.Series[Any], what: str, row_numbers: np.ndarray) -
 
 
 def _coded(series: nw.Series[Any]) -> tuple[tuple[Any, ...], np.ndarray]:
-    """Return the distinct ids of `series` in sorted order, and each row's index among them."""
+    """Return the distinct ids of `series` in sorted order, and each row's index among them.
+
+    The results become a `Placement`'s `ids` and `sequence`.
+    """
     if series.dtype.is_numeric():
         ids, codes = np.unique(series.to_numpy(), return_inverse=True)
         return tuple(ids.tolist()), codes

@@ -150,7 +150,11 @@ def read_times(series: nw.Series[Any]) -> Times:
 
 
 def is_period(series: nw.Series[Any]) -> bool:
-    """Return whether `series` holds pandas' periods, by the name of its native type."""
+    """Return whether `series` holds pandas' periods, by the name of its native type.
+
+    A period is a span such as one month. Periods are read through pandas itself, and a bare number
+    as the step counts such periods.
+    """
     return str(getattr(series.to_native(), "dtype", "")).startswith("period[")
 
 
@@ -172,7 +176,11 @@ def _times_of_dates(local: np.ndarray, instants: np.ndarray | None = None) -> Ti
 
 
 def _times_of_iso(texts: list[str]) -> Times:
-    """Return the `Times` of ISO 8601 `texts`, with their time zones if they all have one."""
+    """Return the `Times` of ISO 8601 `texts`, with their time zones if they all have one.
+
+    `read_times` sends here text such as `"2024-01-31 12:00"`, and Python's date objects written in
+    that form.
+    """
     if not all(map(_ZONE.search, texts)):
         return _times_of_dates(np.array(texts, "datetime64"))
     moments = list(map(datetime.datetime.fromisoformat, texts))
@@ -186,7 +194,8 @@ def _formats(example: str) -> list[str]:
     """Return every `strptime` format in which people write a date that looks like `example`.
 
     So `"01/02/24"` gives day, month and year in three orders. The list is empty for text that is no
-    date, or that has only two fields and no year of four digits.
+    date, or that has only two fields and no year of four digits. `_parsed` tries each on the whole
+    column.
     """
     if not (found := _DATE.fullmatch(example)):
         return []
@@ -210,8 +219,9 @@ def _formats(example: str) -> list[str]:
 def _parsed(texts: nw.Series[Any]) -> np.ndarray:
     """Return the dates `(rows,)` that `texts` hold, or raise unless just one reading suits all.
 
-    The frame's own library tries each format that the first row could have. Formats that give the
-    same dates count as one reading.
+    `read_times` comes here for dates as text that is not ISO 8601. The frame's own library tries
+    each format that the first row could have. Formats that give the same dates count as one
+    reading.
     """
     readings: dict[str, np.ndarray] = {}
     for pattern in _formats(texts[0]):

@@ -19,7 +19,10 @@ def as_list(series: nw.Series[Any]) -> list[Any]:
 
 
 def present(series: nw.Series[Any]) -> list[Any]:
-    """Return the values that are not missing, in the order of their rows."""
+    """Return the values that are not missing, in the order of their rows.
+
+    A column's levels and its kind are found from these.
+    """
     return [value for value in as_list(series) if value is not None]
 
 
@@ -47,7 +50,8 @@ def in_order(levels: set[Any]) -> tuple[Any, ...]:
 def declared_levels(series: nw.Series[Any]) -> tuple[Any, ...]:
     """Return the levels that a categorical column's type declares, whether or not they occur.
 
-    They come in their declared order. A column of any other type gives `()`.
+    They come in their declared order. A column of any other type gives `()`. `Column.describe`
+    prefers them to the values that it sees.
     """
     if isinstance(series.dtype, nw.Enum):
         return tuple(series.dtype.categories)
@@ -61,7 +65,10 @@ def declared_levels(series: nw.Series[Any]) -> tuple[Any, ...]:
 
 
 def is_missing(series: nw.Series[Any]) -> np.ndarray:
-    """Return `(n,)`: whether each entry is null or NaN."""
+    """Return `(n,)`: whether each entry is null or NaN.
+
+    The callers use it to find the rows and the columns that hold nothing.
+    """
     is_null = series.is_null().to_numpy()
     return is_null | np.isnan(series.to_numpy()) if series.dtype.is_float() else is_null
 

@@ -7,7 +7,9 @@ The draws go through in *blocks*. Each block's sums are merged into a `Tally`
 The pytree that the user's `g` returns is flattened into a vector of *values*. A draw's *partners*
 are itself and any antithetic twin. A *control* is a quantity with a known mean of zero, on which
 the values are regressed to lower their variance. `_Functions` holds the user's `g` and `sampler`,
-and any `antithetic`, `control` and `log_weight`, as `estimate` describes them.
+and any `antithetic`, `control` and `log_weight`, as `estimate` describes them. With
+`self_normalize` the estimate is divided by the mean importance weight, for weights that are known
+only up to a factor.
 
 The result is an `Estimate`: a named tuple of `value`, `standard_error`, `lower`, `upper` and
 `effective_sample_size`, with three more attributes outside the tuple. Its `_Doubts` decide the
@@ -85,7 +87,7 @@ class Estimate(_Fields):
 
     @classmethod
     def tree_unflatten(cls, _: None, children: Any) -> "Estimate":
-        """Rebuild an estimate from its five fields, followed by its three other attributes."""
+        """Rebuild an estimate for JAX from `children`: five fields, then three attributes."""
         result = cls(*children[:-3])
         result.log_value, result.pareto_k, result.value_pareto_k = children[-3:]
         return result
@@ -172,7 +174,11 @@ def estimate(
 
 
 def _warn_of_weights(result: Estimate, doubts: _Doubts, n: int, self_normalize: bool) -> None:
-    """Warn if few draws carry the estimate, or if their tail is too heavy for a variance."""
+    """Warn if few draws carry the estimate, or if their tail is too heavy for a variance.
+
+    `estimate` calls this under importance weights, once the `result` of its `n` draws is concrete.
+    A small effective sample size warns only with `self_normalize`, or if some value is noisy too.
+    """
     size, shape = float(result.effective_sample_size), float(doubts.heavy_shape)
     causes = []
     # A sampler aimed at a rare event has few effective draws, but many that add to the value.
@@ -221,7 +227,11 @@ def _evaluate(functions: _Functions, key: Array) -> tuple[Array, Array, Array]:
 def _estimate(
     key: Array, functions: _Functions, n: int, self_normalize: bool, level: float
 ) -> tuple[Estimate, _Doubts]:
-    """Add up `n` draws block by block, and return the estimate with any reasons to doubt it."""
+    """Add up `n` draws block by block, and return the estimate with any reasons to doubt it.
+
+    This is the compiled part of `estimate`, and `level` is the coverage of the interval.
+    `draw_plan` chooses how many draws go in a block, from the memory that one takes.
+    """
     one_draw = jax.eval_shape(functions.sampler, key)
     # `template` is zeros `(values,)`, and `unravel` gives such a vector the form of `g`'s result.
     template, unravel = ravel_pytree(_floats(zeros_like_result(functions.g, one_draw)))
@@ -269,7 +279,10 @@ def _estimate(
         return tally, jnp.where(is_counted[None], _log_sizes(values, log_weights), -jnp.inf)
 
     def add(state: _Progress, _: None) -> tuple[_Progress, None]:
-        """Merge the next block's draws into the tally and any maxima, as one step of the scan."""
+        """Merge the next block's draws into the tally and any maxima, as one step of the scan.
+
+        `state` holds the tally and any maxima so far, and the index of the next block.
+        """
         tally, log_sizes = summarise(state.block)
         maxima = state.maxima and state.maxima.add(state.block, log_sizes)
         return _Progress(state.tally.merge(tally), maxima, state.block + 1), None
@@ -327,8 +340,9 @@ def _tail_shapes(
     """Return the Pareto k `(count + 1,)` of each weighted value and last of the weights.
 
     `count` is the number of values, and `n` that of the draws. Also return `_Doubts.heavy_shape`:
-    the largest k that matters and lies above 1/2 by more than its standard error, or else 0.
-    Without weights `maxima` is `None`, and every k is `-inf`.
+    the largest k that matters and lies above 1/2 by more than its standard error, or else 0. The
+    weights' own k matters only with `self_normalize`. Without weights `maxima` is `None`, and every
+    k is `-inf`.
     """
     if maxima is None:
         return jnp.full(count + 1, -jnp.inf, working_dtype()), jnp.zeros((), working_dtype())
@@ -381,7 +395,7 @@ def _wilson(share: Array, pull: Array) -> tuple[Array, Array]:
     """Return the ends of Wilson's interval for an event that was seen in this `share` of draws.
 
     `pull` is `z**2 / n`, for `n` draws and the normal quantile `z`. It draws the centre towards
-    1/2.
+    1/2. Unlike the normal interval, this one has a width even if the event was never seen.
     """
     share = jnp.clip(share, 0, 1)
     reach = jnp.sqrt(pull * (share * (1 - share) + pull / 4))

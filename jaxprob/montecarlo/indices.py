@@ -47,7 +47,7 @@ class AliasTable:
     _is_valid: Array  # whether the probabilities were valid
 
     def _draw(self, bits: Array) -> Array:
-        """Return an index for each of the random uint32 `bits`."""
+        """Return an index for each random uint32 in `bits`, as one block of `discrete`'s draws."""
         return nan_unless(self._is_valid, alias_draw(self._cells[None], 0, bits))
 
 
@@ -64,22 +64,36 @@ class CdfTable:
 
     @verb
     def quantile(self, u: Any) -> Array:
-        """Return the index whose stretch of [0, 1] holds each `u`."""
+        """Return the index whose stretch of [0, 1] holds each `u`.
+
+        This is the inverse of the distribution function, so a uniform `u` gives a draw.
+        """
         return self._at(read_array(u, "u"))
 
     @program
     def _at(self, u: AnyArray) -> Array:
-        """Compute `quantile`. A `u` of 1 counts as the last unit, so that it finds an index too."""
+        """Return the index at each cumulative probability `u`, as the compiled part of `quantile`.
+
+        `u` is scaled to units, of which there are `2**BITS`. A `u` of 1 counts as the last unit, so
+        that it finds an index too.
+        """
         scaled = (jnp.clip(u.astype(working_dtype()), 0, 1) * 2.0**BITS).astype(jnp.uint32)
         return self._find(jnp.minimum(scaled, 2**BITS - 1))
 
     def _find(self, units: Array) -> Array:
-        """Return the index that owns each of these `units`, which lie in `[0, 2**31)`."""
+        """Return the index that owns each of these `units`, which lie in `[0, 2**31)`.
+
+        An index owns the units from the bound before it up to its own. Draws and quantiles both end
+        in this search.
+        """
         index = jnp.searchsorted(self._bounds, units, side="right").astype(jnp.int32)
         return nan_unless(self._is_valid, index)
 
     def _draw(self, bits: Array) -> Array:
-        """Return an index for each of the random uint32 `bits`, from its top 31 bits."""
+        """Return an index for each random uint32 in `bits`, as one block of `discrete`'s draws.
+
+        The top `BITS` bits of each, which are 31, choose a unit uniformly.
+        """
         return self._find(bits >> 32 - BITS)
 
 
@@ -109,6 +123,9 @@ def cdf_table(probs: Any) -> CdfTable:
 @verb
 def discrete(key: Array, probs: Any, n: int, *, method: Literal["alias", "cdf"] = "alias") -> Array:
     """Draw `(n,)` indices in proportion to `probs` `(k,)`, or from a table that was built before.
+
+    `method` says which table to build from `probs`: that of `alias_table`, or that of `cdf_table`.
+    A table that is passed in is used as it is.
 
     >>> jp.montecarlo.discrete(jax.random.key(0), [0.0, 0.0, 1.0], 3).tolist()
     [2, 2, 2]
@@ -140,7 +157,11 @@ def _checked(probs: Any) -> Any:
 
 @program
 def _build(probs: Array, method: str) -> Any:
-    """Return the `AliasTable` of `probs` if `method` is `"alias"`, and else their `CdfTable`."""
+    """Return the `AliasTable` of `probs` if `method` is `"alias"`, and else their `CdfTable`.
+
+    `probs` `(k,)` need not sum to 1. This is the compiled part of `alias_table`, `cdf_table` and
+    `discrete`.
+    """
     is_valid = ((probs >= 0) & jnp.isfinite(probs)).all() & (probs > 0).any()
     if method == "alias":
         return AliasTable(alias_cells(probs), is_valid)
@@ -149,7 +170,11 @@ def _build(probs: Array, method: str) -> Any:
 
 @program
 def _draw(key: Array, table: AliasTable | CdfTable, n: int) -> Array:
-    """Return `(n,)` indices from `table`, in blocks that each fold their index into `key`."""
+    """Return `(n,)` indices from `table`, in blocks that each fold their index into `key`.
+
+    This is the compiled part of `discrete`. The blocks, whose size `draw_plan` chooses, bound the
+    working memory, and `map_blocks` joins their draws.
+    """
     plan = draw_plan(1, n, stretch=8)
 
     def draw(_: None, index: Array) -> Array:

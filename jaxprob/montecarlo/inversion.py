@@ -33,6 +33,7 @@ def normal_quantile(u: Number) -> Array:
 
 @program
 def _normal_quantile(u: AnyArray) -> Array:
+    """Compute `normal_quantile` in a compiled program, in the working float type."""
     return jax.scipy.special.ndtri(u.astype(working_dtype()))
 
 
@@ -58,7 +59,11 @@ def invert(
 
 
 def for_each_level(function: Callable[[Array], Array], u: Array) -> Array:
-    """Apply the scalar quantile `function` to each level in `u`, with NaN outside [0, 1]."""
+    """Apply the scalar quantile `function` to each level in `u`, with NaN outside [0, 1].
+
+    The result is shaped as `u`. `invert` and the quantiles of models both solve for one level at a
+    time, and reach arrays through this.
+    """
     return jnp.where((u >= 0) & (u <= 1), jax.vmap(function)(u.ravel()).reshape(u.shape), jnp.nan)
 
 

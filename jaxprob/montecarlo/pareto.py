@@ -70,7 +70,11 @@ class Maxima(NamedTuple):
         return Maxima(lax.dynamic_update_index_in_dim(self.logs, largest, group, 0))
 
     def shapes(self, n: int) -> tuple[Array, Array]:
-        """Return each series' Pareto `k` after `n` draws, and its standard error at `k = 1/2`."""
+        """Return each series' Pareto `k` after `n` draws, and its standard error at `k = 1/2`.
+
+        Both are `(series,)`. A `k` is fitted to the largest of the bins' maxima, and `estimate`
+        warns if it is clearly above 1/2.
+        """
         logs = self.logs.swapaxes(0, 1).reshape(self.logs.shape[1], -1)
         # The usual length of the tail in Pareto-smoothed importance sampling, as far as bins allow.
         length = min(n // 5, int(3 * math.sqrt(n)))

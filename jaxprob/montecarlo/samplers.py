@@ -39,11 +39,15 @@ def inverse_transform(key: Array, quantile: Callable[[Array], Any], n: int) -> A
 
 @program
 def _inverse_transform(key: Array, quantile: Callable[[Array], Any], n: int) -> Any:
-    """Draw for `inverse_transform`. Each uniform takes as many random bits as a float has."""
+    """Return `n` draws of `quantile(u)` at uniform `u`, as `inverse_transform`'s compiled part."""
     plan = draw_plan(1, n, stretch=8)
     size = min(plan.size, n)
 
     def draw(_: None, index: Array) -> Any:
+        """Return the `size` draws of the block at `index`.
+
+        Each uniform takes as many random bits as a float has, and is never exactly 0 or 1.
+        """
         unsigned = f"uint{8 * working_dtype().itemsize}"
         bits = jax.random.bits(jax.random.fold_in(key, index), (size,), unsigned)
         return jax.vmap(quantile)(open_uniforms(bits))
@@ -78,7 +82,11 @@ def ancestral(
 def _ancestral(
     key: Array, initial: Any, step: Callable[[Array, Any], Any], n: int, length: int
 ) -> Any:
-    """Draw for `ancestral`. The paths of a block go side by side, with a key for each state."""
+    """Return `n` paths of `length` states each, as the compiled part of `ancestral`.
+
+    `initial` is the first state, or a function from a key to one, and `step(key, state)` draws the
+    next. The paths of a block go side by side, with a key for each state.
+    """
     plan = draw_plan(4 * length, n)
     size = min(plan.size, n)
 
@@ -96,6 +104,7 @@ def _ancestral(
         return jax.tree.map(lambda one, others: jnp.concatenate([one[None], others]), first, rest)
 
     def draw(_: None, index: Array) -> Any:
+        """Return the `size` paths of the block at `index`."""
         return jax.vmap(path)(jax.random.split(jax.random.fold_in(key, index), (size, length)))
 
     return map_blocks(draw, None, n, plan)

@@ -111,7 +111,7 @@ class Tally(NamedTuple):
         )
 
     def _in_unit(self, log_unit: Array) -> "Tally":
-        """Return the same tally in the units `exp(log_unit)`, so that two can be added."""
+        """Return the same tally in the units `exp(log_unit)`, so that `merge` can add two."""
         factor = jnp.exp(jnp.minimum(self.log_unit - log_unit, _LARGEST_LOG_FACTOR))
         size = len(self.squares)
         return self._replace(
@@ -155,17 +155,27 @@ class Tally(NamedTuple):
 
     @property
     def companion_totals(self) -> Array:
-        """The sums `(companions,)` of the weighted controls and the weights, in their units."""
+        """The sums `(companions,)` of the weighted controls and the weights, in their units.
+
+        `estimate` corrects the values by the controls' means, and may divide by the mean weight.
+        """
         return self.sums[len(self.squares) :]
 
     @property
     def cross(self) -> Array:
-        """The scatter `(values, companions)` between the values and the companions."""
+        """The scatter `(values, companions)` between the values and the companions.
+
+        `estimate` needs it to regress the values on the controls, and for the error of a ratio to
+        the weights.
+        """
         return self.all_cross[: len(self.squares)]
 
     @property
     def companion_cross(self) -> Array:
-        """The scatter `(companions, companions)` among the companions."""
+        """The scatter `(companions, companions)` among the companions.
+
+        `estimate` needs it to whiten the controls, and for the error of a ratio to the weights.
+        """
         return self.all_cross[len(self.squares) :]
 
     def effective_size(self, n: float) -> Array:

@@ -56,7 +56,10 @@ def quantile(model: Model, u: Any) -> Array:
 
 
 def _checked(model: Any) -> Model:
-    """Return the validated `model`, or raise unless it is one that `_tail` takes, of one column."""
+    """Return the validated `model`, or raise unless `cdf` and `quantile` can take it.
+
+    The model must be a Gaussian, a Student's t or a mixture of those, with one column.
+    """
     inner = model = checked_model(model)
     while isinstance(inner, Mixture):
         inner = inner.components
@@ -70,7 +73,11 @@ def _checked(model: Any) -> Model:
 
 
 def _tail(model: Any, x: Array, side: Array | int) -> Array:
-    """Return the probability below the number `x` when `side` is 1, and above it when it is -1."""
+    """Return the probability below the number `x` when `side` is 1, and above it when it is -1.
+
+    `quantile` asks for the smaller side, which keeps the digits that `1 - cdf` would lose.
+    `student_log_tails` gives the logarithm of the t's lower tail first.
+    """
     if isinstance(model, Mixture):
         tails = jax.vmap(_tail, (0, None, None))(model.components, x, side)
         if isinstance(model, NoisyMixture):
@@ -93,7 +100,11 @@ def _cdf(model: Model, x: Array) -> Array:
 
 @program
 def _quantile(model: Model, u: Array) -> Array:
-    """Solve `cdf(x) = u` for each `u` by bisection. The levels 0 and 1 give -inf and inf."""
+    """Solve `cdf(x) = u` for each `u` by bisection. The levels 0 and 1 give -inf and inf.
+
+    This is the compiled part of `quantile`. `root` does the bisection, and gives the result its
+    gradient.
+    """
 
     def solve(level: Array) -> Array:
         """Return the quantile at one `level`, as the root of a function that rises with `x`."""

@@ -2,6 +2,8 @@
 
 Names come from the user's data, so they are always drawn as plain text. matplotlib would otherwise
 read whatever lies between two dollar signs as mathematics.
+
+A picture's `names` are the user's labels for what it draws, such as states or columns, or `None`.
 """
 
 import textwrap
@@ -40,7 +42,10 @@ def axes_or_current(ax: Axes | None) -> Axes:
 
 
 def shortened(name: Any, most: int = _LONGEST_NAME) -> str:
-    """Return `name` in at most `most` letters, cut in the middle since ends often differ."""
+    """Return `name` in at most `most` letters, cut in the middle since ends often differ.
+
+    Ticks, legends and titles use it, so that a long name does not crowd out the picture.
+    """
     text = str(name)
     return text if len(text) <= most else f"{text[: most // 2 - 1]}…{text[-most // 2 :]}"
 
@@ -110,7 +115,7 @@ def column_titles(x: DataLike | None, count: int, kept: Any = None) -> list[Any]
     """Return a name for each of the `count` columns of `x`.
 
     They are a frame's own, or else those that a model has `kept` from its fit, or the name of a
-    series, or numbers.
+    series, or numbers. Pictures label their axes with these.
     """
     series = [name] if (name := getattr(x, "name", None)) is not None else []
     return column_names(x) or list(kept or series) or [f"column {j}" for j in range(count)]
@@ -125,7 +130,10 @@ def names_for(names: Names, count: int) -> list[str]:
 
 
 def require_kind(value: object, kind: type[_Kind], picture: str) -> _Kind:
-    """Return `value` if it is a `kind`, and otherwise raise in the name of `plot.<picture>`."""
+    """Return `value` if it is a `kind`, and otherwise raise in the name of `plot.<picture>`.
+
+    A picture checks its main argument with this, such as a `Fit` for `plot.history`.
+    """
     if not isinstance(value, kind):
         raise TypeError(f"plot.{picture} takes a {kind.__name__}, not a {type(value).__name__}")
     return value

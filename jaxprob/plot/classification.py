@@ -1,8 +1,10 @@
 """`plot.profiles` and `plot.classes`: what sets the classes apart, and which rows they take.
 
-The *classes* are a mixture's components or an HMM's states. A *part* is a named part of a product's
-data, and is `None` for any other model. A model's *titles* are the names of the columns that it was
-fitted to, under a path such as `"x"` or `"x['size']"` (`protocol/titles.py`).
+The *classes* are a mixture's components or an HMM's states. A *gate* makes their weights or
+transitions depend on covariates, and a `Schema` holds a frame's names and levels. A *part* is a
+named part of a product's data, and is `None` for any other model. A model's *titles* are the names
+of the columns that it was fitted to, under a path such as `"x"` or `"x['size']"`
+(`protocol/titles.py`).
 
 A `labelling.Names` holds the names of the columns by part, of the levels by column, of the classes
 and of the covariates. Its `of_` methods give numbers where it has no names. A model's
@@ -118,12 +120,18 @@ def profiles(
 
 
 def _class_models(model: Any) -> Any:
-    """Return an HMM's emissions or a mixture's components, with a leading axis of classes."""
+    """Return an HMM's emissions or a mixture's components, with a leading axis of classes.
+
+    `profiles` draws a line for each of these models.
+    """
     return model.emissions if model.has_hidden_states else model.components
 
 
 def _legend_above(ax: Axes, titles: list[str]) -> None:
-    """Add a legend above the axes, in as many columns as the `titles` allow, unless too many."""
+    """Add the legend of the classes above the axes, unless there are too many classes.
+
+    `titles` are the labels that they were drawn with, whose length sets the number of columns.
+    """
     if len(titles) <= _MOST_IN_A_LEGEND:
         across = min(max(50 // (max(map(len, titles)) + 12), 1), 5)
         options = {"fontsize": "small", "frameon": False, "ncols": across}
@@ -133,8 +141,8 @@ def _legend_above(ax: Axes, titles: list[str]) -> None:
 def _naming(names: Names | Schema, parts: Mapping[Any, Any], titles: Titles) -> labelling.Names:
     """Return the names of the columns of `parts`, which maps each part to its classes' models.
 
-    `names` may be a schema, or a flat list that is dealt out to the parts in order. With `None`,
-    the model's `titles` serve.
+    `profiles` labels its rows with the result. Its argument `names` may be a schema, or a flat list
+    that is dealt out to the parts in order. With `None`, the model's `titles` serve.
     """
     if names is None or isinstance(names, Schema):
         return naming.names_of(names, titles)
@@ -199,12 +207,13 @@ def classes(
 
     Args:
         model: a mixture.
-        x: its data, as is `covariates`. A frame's names label the axes.
+        x: its data. A frame's names label the axes.
         columns: the two to draw, by position or by name in `x`; by default the first two. Of a
             product they are `{part: columns}`, and by default of its widest measurements. With one
             column, the uncertainty goes up the other axis. A regression draws one column
             against a covariate, with a line for each class.
         names: one for each class.
+        covariates: those of the rows `x`, for a model that takes them.
         against: that covariate, by position or by name. The lines hold the others at their means.
         ax: where to draw.
 

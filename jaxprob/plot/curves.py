@@ -35,6 +35,9 @@ _MOST_WIDE_SIGNALS = 64
 def history(fit: Fit, *, label: str | None = None, ax: Axes | None = None) -> Axes:
     """Draw the objective after each step of a fit, or of each fit in a batch.
 
+    The objective is the log-likelihood, plus any prior's log-density. `label` names the lines in a
+    legend, and `ax` is where to draw, by default the current axes.
+
     >>> fit = jp.em(jp.Poisson([1.0]), [2, 6], max_steps=3, tol=0)
     >>> jp.plot.history(fit).lines[0].get_xdata().tolist()
     [1, 2, 3]
@@ -91,7 +94,7 @@ def marginals(found: Any, names: Names = None, *, ax: Axes | None = None) -> Axe
     standard deviations.
 
     `found` is that result: the states' probabilities `(length, states)`, or `GaussianMarginals`.
-    `names` label the lines.
+    `names` label the lines, and `ax` is where to draw.
 
     >>> rain = jp.MarkovChain([1.0, 0.0], [[0.75, 0.25], [0.5, 0.5]])
     >>> len(jp.plot.marginals(jp.markov.marginals(rain, 7), names=["dry", "wet"]).lines)
@@ -154,7 +157,8 @@ def estimate(
 def _band(ax: Axes, places: np.ndarray, lower: np.ndarray, upper: np.ndarray, colour: Any) -> None:
     """Shade an interval from `lower` to `upper`, over the `places` along the horizontal axis.
 
-    A lone place would have no area, so it gets a vertical line.
+    `marginals` and `estimate` put one around a line, in that line's `colour`. A lone place would
+    have no area, so it gets a vertical line.
     """
     if len(places) == 1:
         ax.vlines(places, lower, upper, color=colour)

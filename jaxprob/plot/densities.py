@@ -127,7 +127,8 @@ def density(
 def _marginal_to_draw(model: Model, columns: Any, names: list[Any]) -> tuple[Model, np.ndarray]:
     """Return the model of the one or two `columns`, and their positions among all the `names`.
 
-    `columns` holds names or positions. `None` means the first two.
+    `columns` holds names or positions. `None` means the first two. `marginal` integrates the other
+    columns out.
     """
     if np.asarray(columns).dtype.kind == "U":
         if absent := sorted(set(np.ravel(columns).tolist()) - set(names)):
@@ -189,6 +190,7 @@ def _chosen_part(model: Model, x: Any, columns: Any) -> str | None:
     """Return the name of the part of a product that is to be drawn, or `None` for another model.
 
     It is the one that `columns` names, or the only one in `x`, or the only one of measurements.
+    *Measurements* are real numbers, and `x` and `columns` are the user's arguments to `density`.
     """
     parts = model.data_support()
     if not isinstance(parts, dict):
@@ -224,7 +226,10 @@ def _is_measured(support: Any) -> bool:
 
 
 def _part(model: Any, name: str) -> Model:
-    """Return the marginal model of the part `name` of a product, or of a mixture of products."""
+    """Return the marginal model of the part `name` of a product, or of a mixture of products.
+
+    `density` draws only that part. A mixture keeps its weights, and any noise its bounds there.
+    """
     if isinstance(model, NoisyMixture):
         components = _part(model.components, name)
         return NoisyMixture(model.weights, components, model.low[name], model.high[name])
@@ -251,7 +256,11 @@ def _components(model: Model, weight: float = 1.0) -> Iterator[tuple[float, Mode
 
 
 def _draw_curve(ax: Axes, model: Model, values: np.ndarray, grid: np.ndarray) -> None:
-    """Draw the density along `grid` and its components dashed, over a histogram of `values`."""
+    """Draw the density along `grid` and its components dashed, over a histogram of `values`.
+
+    This is the picture of one column. `values` `(n,)` are the data in it, and may be empty. Each
+    component's curve is scaled by its weight.
+    """
     if len(values):
         ax.hist(values, min(int(2 * len(values) ** 0.4) + 1, 100), density=True, color="0.85")
     ax.plot(grid, np.exp(log_prob(model, grid)), color="0.2")

@@ -112,7 +112,10 @@ def _draw_quantiles(ax: Axes, ranked: np.ndarray, name: str, style: dict[str, An
 
 
 def _autocorrelations(centred: np.ndarray, lags: int) -> np.ndarray:
-    """Return the autocorrelations of a `centred` series at 1 to `lags`. A NaN counts as 0."""
+    """Return the autocorrelations of a `centred` series at 1 to `lags`. A NaN counts as 0.
+
+    `residuals` draws them as bars for each column, where the right model leaves them near zero.
+    """
     centred = np.nan_to_num(centred)
     products = [centred[lag:] @ centred[:-lag] for lag in range(1, lags + 1)]
     return np.array(products) / (centred @ centred)
@@ -123,6 +126,7 @@ def _columns(part: str, errors: Any, titles: Any, lags: int) -> list[tuple[str, 
 
     `errors` are that part's residuals, and `titles` the names that the model kept from its fit. The
     sequences go end to end, with `lags` NaNs after each, so that no lag can span two of them.
+    `residuals` draws each pair in a colour of its own.
     """
     sequences = as_list(errors) or (list(np.asarray(errors)) if np.ndim(errors) > 1 else [errors])
     tables = [np.asarray(item, float).reshape(len(item), -1) for item in sequences if len(item)]
@@ -146,7 +150,7 @@ def stationary(
     """Draw the long-run share of each state along one covariate, with the others at their means.
 
     Args:
-        model: a `GatedHMM`.
+        model: a `GatedHMM`, whose transitions depend on the covariates.
         covariates: those of the data, as `fit` took them, or as one table `(n, p)`.
         against: the position or the name of the one to vary.
         names: one for each state.

@@ -100,7 +100,8 @@ def loadings(
     """Draw the correlation of each column with each factor or source. `names` are the columns'.
 
     For the result of `oblique`, it draws the pattern, which is the coefficient of each correlated
-    factor in each standardised column.
+    factor in each standardised column. The picture is a heat map on `ax`, with a row for each
+    column of the data.
 
     >>> model = jp.FactorAnalyzer([0.0, 0.0], [[3.0, 0.0]], [16.0, 1.0])
     >>> jp.plot.loadings(model).images[0].get_array().round(2).tolist()
@@ -126,7 +127,8 @@ def _correlations(model: Model) -> tuple[np.ndarray, str]:
     """Return each column's correlation `(d, rank)` with each factor or source, and that noun.
 
     The factors are independent with variance 1. So a correlation is a loading over the column's
-    standard deviation, whose square is the sum of its squared loadings and its noise.
+    standard deviation, whose square is the sum of its squared loadings and its noise. `loadings`
+    draws the matrix, and labels an axis with the noun.
     """
     if isinstance(model, Product) and len(model.parts) == 1:
         (model,) = model.parts.values()
@@ -188,7 +190,8 @@ def _shade(
 ) -> Axes:
     """Draw `matrix` as a heat map, with named `rows` and `columns` and a colour bar for `unit`.
 
-    `style` goes to `imshow`, with a `vmax` of 1 by default. A small matrix also shows its numbers.
+    `unit` is text that says what the values are, such as "probability". `style` goes to `imshow`,
+    with a `vmax` of 1 by default. A small matrix also shows its numbers.
     """
     ax, style = axes_or_current(ax), {"vmax": 1} | style
     image = ax.imshow(matrix, interpolation="nearest", **style)

@@ -85,9 +85,10 @@ def selection(found: Selection, *, ax: Axes | None = None) -> Axes:
 
 
 def _grouped_by_structure(found: Selection) -> dict[Any, dict[int, Candidate]]:
-    """Return the rows of the table for each line, by size. Both levels keep the best first.
+    """Return the candidates of `select`'s result `found`, by line and then by size.
 
-    A line's key is its family at size 1. A family that has no size counts as being of size 1.
+    `selection` draws a line for each entry. Both levels of the dict keep the best first. A line's
+    key is its family at size 1. A family that has no size counts as being of size 1.
     """
     lines: dict[Any, dict[int, Candidate]] = defaultdict(dict)
     families: Any = found.families
@@ -101,7 +102,8 @@ def _grouped_by_structure(found: Selection) -> dict[Any, dict[int, Candidate]]:
 def _limit_view(ax: Axes, table: tuple[Candidate, ...]) -> None:
     """Cut the vertical axis of a picture of many models, so that the best can be told apart.
 
-    It reaches at most twice as far from the best score as the best 60% of the scores do.
+    It reaches at most twice as far from the best score as the best 60% of the scores do. A `table`
+    of few candidates is left whole.
     """
     scores = np.array([row.score for row in table if _is_drawn(row)])
     if len(scores) > _MOST_SHOWN_WHOLE and (reach := 2 * (np.quantile(scores, 0.6) - scores.min())):
@@ -109,7 +111,11 @@ def _limit_view(ax: Axes, table: tuple[Candidate, ...]) -> None:
 
 
 def _add_line_legend(ax: Axes, labels: list[str]) -> None:
-    """Add the legend: beside the axes if the `labels` are short and the figure will make room."""
+    """Add the legend that names each line of `selection`, by the `labels` that it was drawn with.
+
+    The legend goes beside the axes if those are short and the figure will make room, and otherwise
+    inside.
+    """
     is_short = all(len(label) < 16 for label in labels)
     beside = {"loc": "center left", "bbox_to_anchor": (1, 0.5), "frameon": False}
     has_room = is_short and ax.figure.get_layout_engine() is not None
@@ -192,8 +198,9 @@ def _draw_line(ax: Axes, rows: dict[int, Candidate], name: str, style: dict[str,
 def _draw_bars(ax: Axes, table: tuple[Candidate, ...], criterion: str) -> Axes:
     """Draw a bar for each family, as long as its score lies behind the best.
 
-    Each bar is labelled with the score itself. One with a bad status is grey, and names that
-    status.
+    `selection` draws these where lines across the sizes would not serve. `criterion` is the score's
+    name, for the axis. Each bar is labelled with the score itself. One with a bad status is grey,
+    and names that status.
     """
     behind = np.array([row.score - table[0].score for row in table])
     colours = ["0.7" if row.status else "C0" for row in table]

@@ -78,6 +78,8 @@ def covariate_table(model: Model, covariates: Any) -> Any:
     """Return the covariates with a row for each example, or for each position of an HMM's data.
 
     A position that lacks them is a row of NaN. A frame or a series stays one, to keep its names.
+    The pictures pass the result to `covariate_axis`, which needs one table. Any model but an HMM
+    gets its covariates back as they are.
     """
     if covariates is None or not isinstance(model, HMMBase):
         return covariates
@@ -90,7 +92,9 @@ def covariate_table(model: Model, covariates: Any) -> Any:
 def known_covariates(model: Model, covariates: Any) -> Array | None:
     """Return the covariates as a validated table `(n, p)`, or `None` if the model takes none.
 
-    An HMM's sequences go end to end, without the positions that lack a covariate.
+    An HMM's sequences go end to end, without the positions that lack a covariate. The pictures
+    average these rows, or count them to tell one row from a whole data set. A model that needs
+    covariates and gets none raises.
     """
     if covariates is not None and isinstance(model, HMMBase):
         table = np.concatenate(_covariate_sequences(model, covariates))
@@ -118,6 +122,7 @@ def as_mixture(model: HMMBase, covariates: Any, lengths: list[int] | None) -> Mi
 
     Each state weighs the share of the positions that the model expects it to have, along sequences
     of covariates or else of those `lengths`. With neither, it weighs its share in the long run.
+    `plot.density` draws this mixture in the HMM's place.
     """
     plain: Any = at_covariates(model, covariates)
     if any(support.shape.lags is not None for support in jax.tree.leaves(model.data_support())):

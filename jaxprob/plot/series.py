@@ -89,7 +89,10 @@ def states(
 
 
 def _likeliest_path(model: HMMBase, sequences: Any, covariates: ArrayLike | None) -> Any:
-    """Return the Viterbi path of each of the `sequences`: a list, or a dict of lists by part."""
+    """Return the Viterbi path of each of the `sequences`, for `states` to shade.
+
+    `sequences` is a list, or a dict of lists by part, and `covariates` are the user's for them.
+    """
     # A schema gives a dict even of one part, whose model may stand alone.
     if (
         isinstance(sequences, dict)
@@ -105,7 +108,7 @@ def as_sequences(x: Any) -> Any:
     """Return `x` as a list of sequences, or for a product as a dict of such lists.
 
     A list of numbers is one sequence. So is a list of several vectors of one length, which are
-    taken for its rows.
+    taken for its rows. `as_list` gives `None` unless the items of `x` are themselves sequences.
     """
     if isinstance(x, Mapping):
         return {name: as_sequences(part) for name, part in x.items()}
@@ -115,7 +118,10 @@ def as_sequences(x: Any) -> Any:
 
 
 def _is_array_of_sequences(x: Any) -> bool:
-    """Return whether `x` is one array `(sequences, length, d)`, of any library."""
+    """Return whether `x` is one array `(sequences, length, d)`, of any library.
+
+    Such an array is a batch along its first axis, where any other array is one sequence.
+    """
     return getattr(x, "ndim", 0) == 3
 
 

@@ -6,7 +6,8 @@ whether it may be a sparse matrix.
 
 Throughout that package `X` is what the user passed, and `x` is the same once `_read` has validated
 it. As in scikit-learn, float32 data is fitted in float32 and any other in float64, so models are
-fitted and applied inside `in_precision_of`.
+fitted and applied inside `in_precision_of`. A *verb* is one of jaxprob's public functions, such as
+`log_prob`.
 """
 
 from collections.abc import Callable, Collection
@@ -34,13 +35,16 @@ from jaxprob.runtime.programs import program
 
 @verb
 def key_from(random_state: Any) -> jax.Array:
-    """Return a JAX key from a seed, `None` or a `RandomState`, which it advances by one draw."""
+    """Return a JAX key from a seed, `None` or a `RandomState`, which it advances by one draw.
+
+    This turns an estimator's `random_state` into the key that the verbs take.
+    """
     return _seeded_key(np.int32(check_random_state(random_state).randint(2**31 - 1)))
 
 
 @program
 def _seeded_key(seed: np.int32) -> jax.Array:
-    """Make the key inside a compiled program, which every `seed` shares."""
+    """Return the JAX key of `seed`, for `key_from`, from a program that every seed shares."""
     return jax.random.key(seed)
 
 
@@ -50,14 +54,18 @@ def in_precision_of(*trees: Any) -> Any:
 
 
 def to_numpy(tree: Any) -> Any:
-    """Copy each array of `tree` to NumPy. A view of a JAX array could not be written to."""
+    """Copy each array of `tree` to NumPy. A view of a JAX array could not be written to.
+
+    Estimators return their results and keep their fitted attributes in this form.
+    """
     return jax.tree.map(np.array, tree)
 
 
 def read_weights(sample_weight: ArrayLike | None, x: np.ndarray) -> np.ndarray | None:
     """Return a weight `(n,)` for each row of `x`, in its dtype, or `None` if none was given.
 
-    One number serves every row. The values themselves are left for the verbs to check.
+    `sample_weight` is the user's argument. One number serves every row. The values themselves are
+    left for the verbs to check.
     """
     if sample_weight is None:
         return None
@@ -76,7 +84,10 @@ def total_weight(weights: np.ndarray | None, x: np.ndarray) -> float:
 
 
 def mean_score(scores: np.ndarray, sample_weight: Any) -> float:
-    """Return the weighted mean of `scores` `(n,)`. A row of no weight may score `-inf`."""
+    """Return the mean of `scores` `(n,)` under the user's `sample_weight`, for a `score` method.
+
+    A row of no weight may score `-inf`.
+    """
     weights = read_weights(sample_weight, scores)
     scores = scores if weights is None else np.where(weights > 0, scores, 0)
     return float(np.average(scores.astype(float), weights=weights))
@@ -90,7 +101,10 @@ class Estimator(BaseEstimator):
 
     @property
     def _takes_sparse(self) -> bool:
-        """Whether `X` may be sparse. It may not, unless a subclass overrides this."""
+        """Whether `X` may be sparse. It may not, unless a subclass overrides this.
+
+        `_read` and the estimator's tags follow it.
+        """
         return False
 
     def __sklearn_tags__(self) -> Any:
@@ -106,7 +120,7 @@ class Estimator(BaseEstimator):
 
         When `fitting`, scikit-learn records the columns of `X`. Otherwise the estimator must be
         fitted, and to those columns. Sparse rows come back in CSR form, if the estimator takes
-        them.
+        them. Fewer rows than `least_rows` raise.
         """
         if not fitting:
             check_is_fitted(self)
@@ -132,13 +146,19 @@ class Estimator(BaseEstimator):
         return jax.tree.leaves(self.model_)[:1]
 
     def _apply(self, function: Callable[[Any, Any], Any], X: Any) -> np.ndarray:
-        """Return the verb `function(model_, x)` as NumPy, in float64 if the fit or `X` is."""
+        """Return the verb `function(model_, x)` as NumPy, in float64 if the fit or `X` is.
+
+        Methods such as `predict` and `transform` go through this, which validates `X` first.
+        """
         x = self._read(X)
         with in_precision_of(x, self._fitted_arrays):
             return to_numpy(function(self.model_, x))
 
     def _supports(self, name: str, choices: Collection[Any]) -> None:
-        """Refuse a value of the parameter `name` that is not among `choices`."""
+        """Refuse a value of the parameter `name` that is not among `choices`.
+
+        scikit-learn's constructors check nothing, so `fit` checks its options with this.
+        """
         value = getattr(self, name)
         if np.ndim(value) or value not in tuple(choices):
             raise ValueError(
@@ -149,8 +169,9 @@ class Estimator(BaseEstimator):
     def _record(self, fit: Fit, rows: Rows) -> None:
         """Keep the `fit`'s `n_iter_` and `converged_`, and warn of its status.
 
-        A fit that did not converge gives scikit-learn's own kind of warning. The `rows` serve to
-        say why a variance sits on the floor.
+        A fit that did not converge gives scikit-learn's own kind of warning. The `rows` are the
+        loaded data. They serve to say why a variance sits on the *floor*, which is the least that a
+        fit allows.
         """
         self.n_iter_, self.converged_ = int(fit.steps), bool(fit.converged)
         warn_about(fit.status, wanted_convergence=False, floor_cause=partial(floor_cause, rows))

@@ -2,6 +2,7 @@
 
 The estimator's parameters and fitted attributes are scikit-learn's. The *inertia* is the weighted
 sum of the squared distances from the rows to their nearest centres. Distances leave out any NaN.
+`sample_weight` weighs the rows, and a `y` is ignored, as in scikit-learn.
 
 `sklearn/base.py` has the shared methods. `_read` validates the user's `X` and returns it as `x`,
 `_supports` refuses an unknown value of a parameter, and `_apply(verb, X)` returns `verb(model_, x)`
@@ -95,7 +96,8 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
         """Return the `start` for each call of `kmeans`, and the number of restarts in each call.
 
         A start is centres `(k, d)`. For k-means++ it is `None`, and one call makes all the
-        restarts. A random or callable `init` is drawn here, with a call for each draw.
+        restarts. A random or callable `init` is drawn here, with a call for each draw. `x` and
+        `weights` are the rows and their weights or `None`, and `random` is NumPy's generator.
         """
         if not (isinstance(self.init, str) or callable(self.init)):
             return [self.init], 1

@@ -97,6 +97,10 @@ def custom_solver(
 ) -> Solver:
     """Return the FastICA `Solver` for `rows`, under scikit-learn's options.
 
+    A `Solver` gives the fitting loop its first state, its step, and the function that turns its
+    last state into an `ICA`. `is_small` says that a step is so short that several should go to one
+    compiled call, and the rows' `capacity` is their number with any padding.
+
     Args:
         key: for a random start, if none is given.
         count: the number of sources, or `None` for as many as the rank of the rows.
@@ -136,7 +140,8 @@ def custom_solver(
 def _begin(whitening: Whitening, start: Any, deflation: bool) -> Separation:
     """Return the first state, whose turn is the matrix `start` `(k, k)` made orthogonal.
 
-    Directions that are absent from the data are left alone.
+    `among_live` puts the identity in the directions that are absent from the data, so they are left
+    alone. `fastica.begin` adds an empty memory of earlier moves.
     """
     start = Separation(whitening, start).among_live(start, 1.0)
     turn = gram_schmidt(start)[1] if deflation else nearest_orthogonal(start)
@@ -159,5 +164,8 @@ def _step(
 
 @program
 def _noise(key: Array, size: int) -> Array:
-    """Return a random start `(size, size)` of standard normals."""
+    """Return standard normals `(size, size)`, as the start when the user gives no `w_init`.
+
+    `size` is the number of sources, and `_begin` makes the matrix into the first turn.
+    """
     return jax.random.normal(key, (size, size))

@@ -2,7 +2,8 @@
 
 Their parameters and fitted attributes are scikit-learn's, so `components_` `(n_components, d)` is
 the unmixing matrix or the loadings. Their base `_Decomposition` runs the fit, in `_solve`.
-`sklearn/custom_ica.py` has the options of `FastICA` that `jaxprob.ica` lacks.
+`sample_weight` weighs the rows, and a `y` is ignored, as in scikit-learn. `sklearn/custom_ica.py`
+has the options of `FastICA` that `jaxprob.ica` lacks.
 
 `sklearn/base.py` has the shared methods. `_read` validates the user's `X` and returns it as `x`,
 `_supports` refuses an unknown value of a parameter, and `_apply(verb, X)` returns `verb(model_, x)`
@@ -69,7 +70,10 @@ class _Decomposition(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimato
         return len(self.components_)
 
     def _count(self, least: int = 1) -> int | None:
-        """Return `n_components`, checked to be a whole number from `least`, or `None`."""
+        """Return `n_components`, checked to be a whole number from `least`, or `None`.
+
+        This is how many sources or factors `fit` is asked for. `None` leaves that to the data.
+        """
         count = self.n_components
         return None if count is None else whole_number("n_components", count, least)
 
@@ -83,7 +87,8 @@ class _Decomposition(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimato
     ) -> Fit:
         """Fit `family` to `x`, record how that went, and return the `Fit` with NumPy arrays.
 
-        Recording sets `n_iter_` and `converged_`, and gives any warnings. If `run` is given,
+        `weights` `(n,)` may be `None`, and `tol` is the tolerance at which the fit stops. Recording
+        sets `n_iter_` and `converged_`, and gives any warnings. If `run` is given,
         `run(key, rows, settings)` takes the place of the family's own fit. The family then only
         says how to load the rows.
         """
@@ -207,11 +212,11 @@ class FastICA(_Decomposition):
         return lambda y: (np.tanh(alpha * y), alpha * (1 - np.tanh(alpha * y) ** 2))
 
     def transform(self, X: ArrayLike, copy: bool = True) -> np.ndarray:
-        """Return the sources `(n, n_components)`. `X` is never written to."""
+        """Return the sources `(n, n_components)`. `X` is never written to, whatever `copy` says."""
         return self._apply(transform, X)
 
     def inverse_transform(self, X: ArrayLike, copy: bool = True) -> np.ndarray:
-        """Return the signal `(n, d)` that the sources `X` give."""
+        """Return the signal `(n, d)` that the sources `X` give. `copy` changes nothing."""
         check_is_fitted(self)
         sources = check_array(unmasked(X, "X"), dtype=[np.float64, np.float32])
         with in_precision_of(sources, self._fitted_arrays):
@@ -264,7 +269,10 @@ class FactorAnalysis(_Decomposition):
         start = None if self.noise_variance_init is None else self._start(x, weights, rank)
 
         def run(_: Array, rows: Any, settings: Any) -> Fit:
-            """Run EM from the start that `noise_variance_init` gives."""
+            """Run EM on the loaded `rows`, from the start that `noise_variance_init` gives.
+
+            `settings` has the tolerance and the most steps. The key that `_solve` passes is unused.
+            """
             return fit_data(None, checked_model(start), rows, settings)  # type: ignore[type-var]
 
         # scikit-learn's `tol` is on the total log-likelihood, and ours on that of one row.
@@ -284,8 +292,9 @@ class FactorAnalysis(_Decomposition):
     def _start(self, x: np.ndarray, weights: Any, rank: int) -> FactorAnalyzer:
         """Return the model with `noise_variance_init` as its noise, and the best loadings for that.
 
-        In units of the noise, they are the `rank` leading principal axes, each as long as
-        `sqrt(variance - 1)`. Missing values are put at their columns' means.
+        `fit` starts EM from it, on the rows `x` with their `weights` or `None`. In units of the
+        noise, they are the `rank` leading principal axes, each as long as `sqrt(variance - 1)`.
+        Missing values are put at their columns' means.
         """
         noise: Any = np.asarray(self.noise_variance_init, float)
         require_shape("noise_variance_init", noise, (), x.shape[1])
@@ -304,7 +313,8 @@ class FactorAnalysis(_Decomposition):
         """Return the loadings `(rank, d)` of `model`, rotated as scikit-learn's are.
 
         They are first made orthogonal in units of the noise. Any `rotation` then turns them in the
-        units of `X`.
+        units of `X`. They become `components_`. `orthomax` gives the matrix of a varimax or
+        quartimax rotation.
         """
         deviations = np.sqrt(model.noise)[None]
         loadings = np.asarray(orthogonal(np.asarray(model.loadings) / deviations)) * deviations
@@ -333,5 +343,5 @@ class FactorAnalysis(_Decomposition):
     def score(
         self, X: ArrayLike, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None
     ) -> float:
-        """Return the weighted mean of `score_samples`."""
+        """Return the weighted mean log-density of the rows of `X`."""
         return mean_score(self.score_samples(X), sample_weight)

@@ -9,6 +9,10 @@ gives the model that one run begins at, from `usual()`, which makes that start, 
 `_Ridged` is a stack of `k` Gaussians whose M-step adds `ridge` `(k,)`, which is `reg_covar`, to the
 variances. The estimator's parameters and attributes are scikit-learn's, whose covariances are
 `(k, d, d)` if full, `(d, d)` if tied, `(k, d)` if diagonal and `(k,)` if spherical.
+
+From `sklearn/base.py`, `_read` validates the user's `X` and returns it as `x`, and `_supports`
+refuses an unknown value of a parameter. `sample_weight` weighs the rows, and a `y` is ignored, as
+in scikit-learn.
 """
 
 import dataclasses
@@ -52,7 +56,8 @@ class _Ridged(Gaussian):
         """Take the Gaussian M-step from the rows' weighted moments `sums`, then add the ridge.
 
         The ridge goes on the diagonal of a full, diagonal or spherical covariance. The
-        `Diagnostics` count the variances that sit on the floor, of which the fit would warn.
+        `Diagnostics` count the variances that sit on the *floor*, which is the least that a fit
+        allows, so that the fit can warn of them.
         """
         plain, diagnostics = Gaussian.block_m_step(self, sums)
         extra: Array = self.ridge
@@ -147,18 +152,25 @@ class GaussianMixture(DensityMixture):
         return self._mixture(self.weights_, self.means_, covariances)
 
     def _mixture(self, weights: Any, means: Any, covariances: Any) -> Mixture:
-        """Return the `Mixture` of arrays in scikit-learn's shapes, repeating a tied covariance."""
+        """Return the `Mixture` of arrays in scikit-learn's shapes, repeating a tied covariance.
+
+        `weights` is `(k,)` and `means` is `(k, d)`. Both `model_` and the starts of EM are made
+        here.
+        """
         is_tied = self.covariance_type == "tied"
         if is_tied and np.ndim(covariances) == 2:
             covariances = np.stack([covariances] * len(means))
         return Mixture(weights, Gaussian(means, covariances, is_tied))
 
     def _is_warm(self) -> bool:
-        """Return whether `warm_start` is set and there is an earlier fit to go on from."""
+        """Return whether `warm_start` is set and there is an earlier fit to go on from.
+
+        Such a fit starts from `model_`, makes one run, and must be given the same columns.
+        """
         return bool(self.warm_start) and hasattr(self, "converged_")
 
     def _restarts(self) -> int:
-        """Return how many runs of EM to make. A warm fit has only one start, so it gets one."""
+        """Return how many runs of EM to make: `n_init`, or one by default and for a warm fit."""
         return 1 if self._is_warm() else super()._restarts()
 
     def _searches(self) -> bool:
@@ -223,7 +235,8 @@ class GaussianMixture(DensityMixture):
         """Return first weights, means and covariances, as `init_params` asks.
 
         They are those of the `usual` start. The two random methods instead take equal weights, and
-        means at random rows, which keep the usual mean wherever they have NaN.
+        means at random rows, which keep the usual mean wherever they have NaN. `_start` takes from
+        these whichever arrays the user did not give.
         """
         shares, means = np.asarray(usual.weights), np.asarray(usual.components.mean)
         if self.init_params in ("random", "random_from_data"):

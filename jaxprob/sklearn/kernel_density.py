@@ -97,7 +97,7 @@ class KernelDensity(DensityMixin, Estimator):
     def fit(
         self, X: ArrayLike, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None
     ) -> Self:
-        """Put a kernel on each row of `X` `(n, d)`."""
+        """Put a kernel on each row of `X` `(n, d)`, with any `sample_weight`. `y` is ignored."""
         self._supports("kernel", KERNELS)
         self._supports("algorithm", ("auto", "kd_tree", "ball_tree"))
         x = self._read(X, fitting=True)
@@ -122,7 +122,8 @@ class KernelDensity(DensityMixin, Estimator):
     def _metric(self, d: int) -> float | str:
         """Return Minkowski's power for `metric` and `metric_params`, or `"haversine"`.
 
-        Raise if they are not supported, or do not suit `d` columns.
+        Raise if they are not supported, or do not suit `d` columns. `fit` makes a plain `KDE` for
+        the power 2, and otherwise a `_MetricKDE`.
         """
         self._supports("metric", (*_POWERS, "haversine"))
         if self.metric in ("minkowski", "p") and set(self.metric_params or ()) == {"p"}:
@@ -142,11 +143,11 @@ class KernelDensity(DensityMixin, Estimator):
         return self._apply(log_prob, X)
 
     def score(self, X: ArrayLike, y: ArrayLike | None = None) -> float:
-        """Return the total of `score_samples`."""
+        """Return the total log-density of the rows of `X`. `y` is ignored."""
         return float(self.score_samples(X).sum(dtype=float))
 
     def sample(self, n_samples: int = 1, random_state: Any = None) -> np.ndarray:
-        """Return `(n_samples, d)` independent draws."""
+        """Return `(n_samples, d)` independent draws from the density, seeded by `random_state`."""
         check_is_fitted(self)
         with in_precision_of(self.model_.points):
             return np.array(sample(key_from(random_state), self.model_, n_samples))

@@ -9,7 +9,8 @@ scikit-learn's kind of step. By default the one start is the model that the *sea
 and `verbose`, and may override `_start`, `_restarts` and `_searches`. `DensityMixture` adds the
 methods of scikit-learn's `GaussianMixture` that use a fit. They read `model_`, the fitted
 `Mixture`, mostly through `_apply(verb, X)` (`sklearn/base.py`), which validates `X` and returns the
-verb's result on it as NumPy.
+verb's result on it as NumPy. `sample_weight` weighs the rows, and a `y` is ignored, as in
+scikit-learn.
 """
 
 from collections.abc import Callable
@@ -67,11 +68,18 @@ class MixtureEstimator(Estimator):
         return usual()
 
     def _restarts(self) -> int:
-        """Return how many runs of EM to make: `n_init`, or by default one."""
+        """Return how many runs of EM to make: `n_init`, or by default one.
+
+        `_fit_mixture` keeps the best of them.
+        """
         return 1 if self.n_init is None else whole_number("n_init", self.n_init, 1)
 
     def _searches(self) -> bool:
-        """Return whether the one start is the best that the search of `jaxprob.fit` finds."""
+        """Return whether the one start is the best that the search of `jaxprob.fit` finds.
+
+        If not, each restart gets the family's plain initialisation. A `max_iter` or a `tol` of 0
+        asks for an exact number of steps, so it rules out the search, as a given `n_init` does.
+        """
         return self.n_init is None and self.max_iter > 0 and self.tol > 0
 
     @verb
@@ -155,7 +163,7 @@ class DensityMixture(DensityMixin, MixtureEstimator):
     def score(
         self, X: ArrayLike, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None
     ) -> float:
-        """Return the weighted mean of `score_samples`."""
+        """Return the weighted mean log-density of the rows of `X`."""
         return mean_score(self.score_samples(X), sample_weight)
 
     def bic(self, X: ArrayLike) -> float:
@@ -167,7 +175,10 @@ class DensityMixture(DensityMixin, MixtureEstimator):
         return float(self._apply(aic, X))
 
     def _n_parameters(self) -> int:
-        """Count the free parameters. The name is private in scikit-learn too, but much used."""
+        """Count the fitted model's free parameters, as the BIC and the AIC do.
+
+        The method serves outside code that calls scikit-learn's private one of this name.
+        """
         return int(parameter_count(self.model_))
 
     @verb

@@ -8,7 +8,7 @@ of the row. A `family` of `None` means Gaussians.
 Each chooses a family, and `_fit_mixture` (`sklearn/mixture_base.py`) fits it by EM, to give the
 `Mixture` that is kept as `model_`. From `sklearn/base.py`, `_read` validates the user's `X`, which
 may be a sparse matrix if `_takes_sparse` is true, and `_apply(verb, X)` returns the verb's result
-for `model_` on it as NumPy.
+for `model_` on it as NumPy. `sample_weight` weighs the rows, and only the classifier reads `y`.
 """
 
 import dataclasses
@@ -37,7 +37,11 @@ from jaxprob.verbs.scoring import posterior
 
 
 def _components(family: Family | None, count: int) -> mixture:
-    """Return the family of mixtures of `count` components of `family`, by default Gaussians."""
+    """Return the family of mixtures of `count` components of `family`, by default Gaussians.
+
+    `count` is the estimator's `n_components`. The result is its whole family, or for the classifier
+    that of one class.
+    """
     return mixture(gaussian() if family is None else family, whole_number("n_components", count, 1))
 
 
@@ -75,6 +79,7 @@ class BernoulliMixture(DensityMixture):
 
     @property
     def _takes_sparse(self) -> bool:
+        """Whether `_read` accepts a sparse `X`, which it does, since flags may be sparse."""
         return True
 
     def _read(self, X: Any, fitting: bool = False, least_rows: int = 1) -> Any:
@@ -102,7 +107,7 @@ class BernoulliMixture(DensityMixture):
     def fit(
         self, X: ArrayLike, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None
     ) -> Self:
-        """Fit to the rows `X` `(n, d)`."""
+        """Fit the latent classes to the rows `X` `(n, d)`, and set `weights_` and `means_`."""
         family = _components(bernoulli(self.alpha), self.n_components)
         self.model_ = self._fit_mixture(family, self._read(X, fitting=True), sample_weight)
         self.weights_, self.means_ = self.model_.weights, self.model_.components.probs
@@ -151,7 +156,11 @@ class MixtureClassifier(ClassifierMixin, MixtureEstimator):
         return isinstance(support, Support) and support.shape.may_be_sparse
 
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
-        """Fit to the rows `X` `(n, d)` and their labels `y` `(n,)`."""
+        """Fit to the rows `X` `(n, d)` and their labels `y` `(n,)`.
+
+        A label of -1, `None` or NaN is missing, and the estimator's `unlabelled_weight` multiplies
+        the weight of such a row. `transduction_` gets the labels with the missing ones predicted.
+        """
         if y is None:
             raise ValueError("MixtureClassifier requires y to be passed, but the target y is None")
         x, (known, is_known) = self._read(X, fitting=True), _known_labels(y)
@@ -245,7 +254,7 @@ class MixtureImputer(OneToOneFeatureMixin, TransformerMixin, MixtureEstimator):
     def fit(
         self, X: ArrayLike, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None
     ) -> Self:
-        """Fit to the rows `X` `(n, d)`."""
+        """Fit the mixture from which `transform` fills in NaN, to the rows `X` `(n, d)`."""
         family = _components(self.family, self.n_components)
         self.model_ = self._fit_mixture(family, self._read(X, fitting=True), sample_weight)
         return self

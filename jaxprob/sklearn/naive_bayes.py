@@ -7,7 +7,8 @@ sparse since `_takes_sparse` is true.
 The parameters and attributes are scikit-learn's. `feature_count_` `(classes, d)` and `class_count_`
 `(classes,)` are the weighted totals so far, and `feature_log_prob_` and `class_log_prior_` the
 estimates from them. `fit` and `partial_fit` both go through `_add`, which adds one batch to those
-totals.
+totals. `X` holds counts `(n, d)`, `y` their classes `(n,)`, and `sample_weight` any weights of the
+rows.
 """
 
 import dataclasses
@@ -55,6 +56,7 @@ class MultinomialNB(ClassifierMixin, Estimator):
 
     @property
     def _takes_sparse(self) -> bool:
+        """Whether `_read` accepts a sparse `X`, which it does, since counts may be sparse."""
         return True
 
     def __sklearn_tags__(self) -> Any:

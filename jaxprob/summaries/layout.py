@@ -7,8 +7,9 @@ which may be empty, and `rows` of text, each with a name first and then numbers.
 A `NamedArray` (`protocol/labelling.py`) holds one parameter's `values` `(components, entries)`. It
 also has the names of the `parameter`, of its `components` and of any `part` of a product, and the
 `constraint` on its range. Each of its `entries` has two names: `name`, which is usually a column,
-and `by`, such as a level or a covariate. Either may be `None`. A *record* is a dict of one entry's
-names, estimate, standard error, Wald test and interval.
+and `by`, such as a level or a covariate. Either may be `None`. A *class* is a mixture's component
+or an HMM's state. A *record* is a dict of one entry's names, estimate, standard error, Wald test
+and interval.
 """
 
 import html
@@ -50,7 +51,10 @@ class Table(NamedTuple):
 
 
 def as_text(name: Any) -> str:
-    """Return `name` as one line of text, with control characters escaped so that none is obeyed."""
+    """Return `name` as one line of text, with control characters escaped so that none is obeyed.
+
+    Names come from the user's data, and pass through this on their way into a table's cells.
+    """
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in str(name))
 
 
@@ -67,7 +71,10 @@ def _number(value: float, decimals: int | None = None) -> str:
 
 
 def _p_value(value: float) -> str:
-    """Format a p-value with three decimals, or with two significant digits if it is below 0.001."""
+    """Format a p-value for a cell: to three decimals, or two significant digits below 0.001.
+
+    A value under `_LEAST_P_VALUE` is shown only as being below that, and NaN as "n/a".
+    """
     if value < _LEAST_P_VALUE:
         return f"< {_LEAST_P_VALUE:g}"
     return "n/a" if math.isnan(value) else f"{value:.2g}" if value < 0.001 else f"{value:.3f}"
@@ -176,7 +183,10 @@ def parameter_table(array: NamedArray, errors: np.ndarray | None) -> tuple[Table
 
 
 def _width(text: str) -> int:
-    """Return the width of `text` in a terminal: 0 for an accent, and 2 for a wide letter."""
+    """Return the width of `text` in a terminal: 0 for an accent, and 2 for a wide letter.
+
+    `table_as_text` pads its cells by this, since `len` would leave such names out of line.
+    """
     return sum(
         0 if unicodedata.combining(letter) else 1 + (unicodedata.east_asian_width(letter) in "WF")
         for letter in text

@@ -18,8 +18,8 @@ from jaxprob.protocol.titles import Titles, column_names, frame_titles, is_dict_
 def names_of(schema: Schema | None, titles: Titles, x: Any = None, covariates: Any = None) -> Names:
     """Return the names in a `schema`. Without one, take those of frames or a model's `titles`.
 
-    The names in `x` and `covariates`, where those are frames, come before the titles. Only a schema
-    knows the names of levels and classes.
+    A `Schema` is what `jp.schema` recorded of a frame. The names in `x` and `covariates`, where
+    those are frames, come before the titles. Only a schema knows the names of levels and classes.
     """
     if schema is None:
         titles = titles | frame_titles(x, covariates)

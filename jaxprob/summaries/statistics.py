@@ -47,7 +47,7 @@ def fit_statistics(model: Model, data: Data, missing: bool) -> dict[str, Any]:
     All models get the size of the data and the log-likelihood. Those with a count of parameters add
     the AIC and the BIC, and those with classes the ICL, the entropy and the sizes of the classes.
     Tables of levels and factor models add a test of fit. `missing` says whether the data may have
-    gaps.
+    gaps. The ICL is the BIC with each row scored in its likeliest class alone.
     """
     rows = load_rows(model, data.block, by_row=False, missing=missing)
     total, size = float(total_score(model, rows)), parameter_count(model)
@@ -85,7 +85,10 @@ def fit_statistics(model: Model, data: Data, missing: bool) -> dict[str, Any]:
 
 
 def _p_value(statistic: float, freedom: float) -> float:
-    """Return the upper tail of chi-squared at `statistic`, or NaN with no degrees of `freedom`."""
+    """Return the upper tail of chi-squared at `statistic`, or NaN with no degrees of `freedom`.
+
+    This is the p-value of a test of fit, for both tables of levels and factor models.
+    """
     from scipy.special import gammaincc  # slow to import
 
     return float(gammaincc(freedom / 2, max(statistic, 0) / 2)) if freedom > 0 else math.nan

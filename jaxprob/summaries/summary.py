@@ -177,6 +177,7 @@ def summary(
             columns give theirs.
         method: as in `standard_errors`, or `None` for no errors.
         level: the coverage of the intervals.
+        missing: whether `x` may have missing values.
 
     >>> import pandas as pd
     >>> visits = pd.DataFrame({"visits": [1, 3, 5, 7]})
@@ -228,14 +229,20 @@ def _has_chain(model: Model) -> bool:
 
 
 def _named_arrays(model: Model, names: Names, rotated: Oblique | None) -> list[NamedArray]:
-    """Return the parameters that the summary lists, under these `names`, as NumPy's float64."""
+    """Return the parameters that the summary lists, under these `names`, as NumPy's float64.
+
+    For a `rotated` model, the loadings that are listed are those after its oblique rotation.
+    """
     host_model, host_rotated = jax.tree.map(np.asarray, (model, rotated))
     arrays = list(host_model.summary_arrays(Place(names, oblique=host_rotated)))
     return [array._replace(values=np.asarray(array.values, float)) for array in arrays]
 
 
 def _statistics_without_data(model: Model, fit: Fit | None) -> dict[str, Any]:
-    """Return the count of parameters, if there is one, and a `fit`'s log-likelihood and AIC."""
+    """Return the count of parameters, if there is one, and a `fit`'s log-likelihood and AIC.
+
+    They are all that `Summary.statistics` can hold when `summary` is given no `x`.
+    """
     statistics = {"log_likelihood": float(fit.log_likelihood)} if fit else {}
     if not math.isnan(size := parameter_count(model)):
         statistics["parameters"] = size
@@ -259,8 +266,10 @@ def _notes_on(errors: list[np.ndarray], arrays: list[NamedArray]) -> list[str]:
 def _encoded(model: Model, data: Data, schema: Schema | None, fit: Fit | None) -> Data:
     """Return `data` with its frame encoded by the `schema`, or as it is if either is lacking.
 
-    Covariates that the model needs come from the frame too, unless they were given. So do the
-    labels, if the model has classes and the `fit` is not known to have been made without labels.
+    The statistics and the errors need the arrays that the model was fitted to, which a `Schema`
+    makes from a frame. Covariates that the model needs come from the frame too, unless they were
+    given. So do the labels, if the model has classes and the `fit` is not known to have been made
+    without labels.
     """
     if schema is None or not hasattr(data.x, "columns"):
         return data

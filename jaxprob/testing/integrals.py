@@ -53,7 +53,7 @@ class Integral(NamedTuple):
         """Raise unless the mean of `terms` `(draws,)` under the model's density is near `wanted`.
 
         `variance` is that of `wanted`, if it is an estimate too. `what` names the mean in the
-        error.
+        error. The mean may miss by a few standard errors and a little slack.
         """
         weighted = self.weights * terms
         # One entry alone is stratified, so its draws add next to no noise.
@@ -69,7 +69,8 @@ def _integrals(subject: Subject, model: Model) -> Iterator[Integral]:
     """Yield integrals of the density of `model`: over single entries, and then over a short row.
 
     An entry is taken alone only if the model lets the rest of the row be missing. An integral whose
-    weights are too uneven to be trusted is left out.
+    weights are too uneven to be trusted is left out. Both laws compare these with what they should
+    be.
     """
     (parts, structure), rng = jax.tree.flatten(subject.x), np.random.default_rng(0)
     sizes = [part[0].size for part in parts]
@@ -111,7 +112,8 @@ def sampler_follows_density(subject: Subject) -> None:
 
     There are two tests. The shares of the draws below five quantiles must match the integrals of
     the density. And a refit to the draws must gain no more than chance allows, which also tests
-    rows that are too wide to integrate.
+    rows that are too wide to integrate. `support.shape.order` is above 0 for sequences, whose draws
+    need a length.
     """
     model, support = subject.fit.model, subject.supports[0]
     length = jax.tree.leaves(subject.x)[0].shape[1] if support.shape.order else None

@@ -6,9 +6,10 @@ Two of them are in `testing/integrals.py`.
 
 A subject holds the `family`, its rows `x` and any `covariates`. Its `start` is the family's first
 model, and its `fit` is the result of `STEPS` steps of EM from there. `scores(model)` gives the
-log-density of each row, and `e_step` and `em` run those verbs on the rows. `take` gives the subject
-of some of the rows, and `like_first_row` that of other data, with the first row's covariates
-throughout.
+log-density of each row, and `e_step` and `em` run those verbs on the rows. The *statistics* that
+`e_step` gives are the sums from which `m_step` makes the next model, with the log-likelihood. The
+*objective* is that plus any prior's log-density. `take` gives the subject of some of the rows, and
+`like_first_row` that of other data, with the first row's covariates throughout.
 """
 
 import copy
@@ -68,7 +69,11 @@ def check_family(family: Family, x: DataLike, *, covariates: ArrayLike | None = 
     """
 
     def as_floats(support: Support, part: np.ndarray) -> np.ndarray:
-        """Return a part of `x` as floats, with NaN for a gap and an axis for a lone column."""
+        """Return a part of `x` as floats, with NaN for a gap and an axis for a lone column.
+
+        `support` describes the part, and says whether -1 marks a gap in it. The laws need floats,
+        so that they can hide values with NaN.
+        """
         part = np.asarray(read_array(part, "x"))
         is_missing = (part == -1) & minus_one_is_missing(support, part.dtype)
         part = np.where(is_missing, np.nan, part.astype(float))
@@ -108,14 +113,18 @@ def _by_plain_likelihood(family: Family) -> Family:
 
 
 def _assert_close(actual: Any, expected: Any, tolerance: float = 1e-4) -> None:
-    """Raise unless two pytrees agree within `tolerance`, which is both relative and absolute."""
+    """Raise unless two pytrees agree within `tolerance`, which is both relative and absolute.
+
+    The laws use it to compare an `actual` result with the `expected` one, but for rounding.
+    """
     chex.assert_trees_all_close(actual, expected, rtol=tolerance, atol=tolerance)
 
 
 def _assert_same_step(subject: Subject, actual: Any, expected: Any) -> None:
     """Raise unless two `Statistics` of the start have the same likelihood and the same M-step.
 
-    The two next models are compared by how they score the rows, since sums are private to a family.
+    `actual` and `expected` were found in two ways that a law says must agree. The two next models
+    are compared by how they score the rows, since sums are private to a family.
     """
     _assert_close(actual.log_likelihood / len(subject), expected.log_likelihood / len(subject))
     ours, theirs = (subject.scores(m_step(subject.start, sums)) for sums in (actual, expected))
@@ -128,7 +137,10 @@ def _start_scores(subject: Subject) -> None:
 
 
 def _statistics_add(subject: Subject) -> None:
-    """Check that the statistics of the two halves of the rows add up to those of them all."""
+    """Check that the statistics of the two halves of the rows add up to those of them all.
+
+    Fits rely on this whenever they take the rows a block at a time.
+    """
     halves = np.array_split(np.arange(len(subject)), 2)
     left, right = (subject.take(rows).e_step(subject.start) for rows in halves)
     _assert_same_step(subject, left + right, subject.e_step(subject.start))
@@ -145,7 +157,7 @@ def _missing_values_integrate_out(subject: Subject) -> None:
     """Check that a blank row scores 0, and that a missing column leaves the others' marginal.
 
     The second check hides the first column. It needs one array of several columns, and a model with
-    `marginal`.
+    `marginal`. A model whose support `has_whole_rows` lets a row be missing only as a whole.
     """
     blank = subject.like_first_row(jax.tree.map(lambda part: part * np.nan, subject.x))
     _assert_close(blank.scores(subject.start), np.zeros(len(subject)), 1e-6)
@@ -171,7 +183,11 @@ def _missing_values_integrate_out(subject: Subject) -> None:
 
 
 def _assert_never_falls(subject: Subject, history: np.ndarray) -> None:
-    """Raise if the objective in `history` ever falls by more than rounding can explain."""
+    """Raise if the objective in `history` ever falls by more than rounding can explain.
+
+    `history` has its total over the subject's rows after each step of EM, which must never lower
+    it.
+    """
     fall = -np.diff(np.asarray(history, float)).min()
     if not fall <= _ROUNDING * (len(subject) + abs(history[-1])):
         raise AssertionError(f"a step loses {fall:.3g} nats")
@@ -182,7 +198,7 @@ def _m_step_maximises(subject: Subject) -> None:
 
     SciPy's optimiser goes on from the fit in the unconstrained parameters, using no M-step, and
     must gain next to nothing. EM then runs again from the optimiser's model, and must not fall from
-    there.
+    there. A fit whose variance sits on the floor fails too.
     """
     fit, history = subject.fit, np.asarray(subject.fit.history, float)
     _assert_never_falls(subject, history)
@@ -194,7 +210,11 @@ def _m_step_maximises(subject: Subject) -> None:
     @jax.jit
     @jax.value_and_grad
     def loss(vector: jax.Array) -> jax.Array:
-        """Return minus the objective for each row, at this unconstrained move from the fit."""
+        """Return minus the mean objective, at the move `vector` from the fit's parameters.
+
+        `build` turns the unconstrained move into a valid model. `stack` gives that the leading axis
+        which `prior_log_density` needs.
+        """
         model = build(unravel(vector))
         return -(subject.e_step(model).log_likelihood + stack(model).prior_log_density()) / len(
             subject

@@ -34,7 +34,8 @@ def propose(rng: np.random.Generator, x: np.ndarray, support: Support, draws: in
     """Return so many `draws` from a wide density over `support`, around the rows `x`.
 
     The draws are a Latin hypercube: each entry has one in every slice of equal probability. So an
-    integral over one entry alone has little noise.
+    integral over one entry alone has little noise. NumPy's generator `rng` shuffles each entry's
+    slices.
     """
     entries = x.shape[1]
     uniforms = rng.permuted(np.tile((np.arange(draws)[:, None] + 0.5) / draws, entries), axis=0)
@@ -51,7 +52,7 @@ def _from_uniforms(uniforms: np.ndarray, x: np.ndarray, support: Support) -> Pro
     """Turn `uniforms` into draws from the proposal that suits `support`.
 
     It is uniform over a bounded set of levels, angles, directions or shares, and otherwise
-    Student's t.
+    Student's t. `propose` calls this once it has set aside any mass at zero.
     """
     entries = x.shape[1]
     if support.values.domain in ("direction", "simplex"):

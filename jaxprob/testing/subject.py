@@ -42,15 +42,21 @@ class Subject:
 
     @property
     def supports(self) -> list[Support]:
-        """The `Support` of each part of the data, in the order of the leaves of `x`."""
+        """The `Support` of each part of the data, in the order of the leaves of `x`.
+
+        A `Support` says what values and shapes a part may hold, so the laws can make up rows for
+        it.
+        """
         return jax.tree.leaves(self.start.data_support())
 
     @functools.cached_property
     def start(self) -> Any:
+        """The family's first model on these rows, at which the laws test scores and E-steps."""
         return init(self.key, self.family, self.x, **self.options())
 
     @functools.cached_property
     def fit(self) -> Fit:
+        """The result of `STEPS` steps of EM from `start`, for the laws about fitted models."""
         return self.em(self.start)
 
     def options(self, weights: np.ndarray | None = None) -> dict[str, Any]:
@@ -62,7 +68,10 @@ class Subject:
         return {"weights": weights, "covariates": self.covariates}
 
     def take(self, rows: np.ndarray) -> "Subject":
-        """Return the subject of the rows at these indices, which may repeat."""
+        """Return the subject of the rows at these indices, which may repeat.
+
+        Laws use it to split or to resample the rows, each with its own covariates.
+        """
         x, covariates = jax.tree.map(lambda array: array[rows], (self.x, self.covariates))
         return Subject(self.family, x, covariates, self.key)
 
@@ -88,5 +97,8 @@ class Subject:
 
 
 def flat(part: np.ndarray) -> np.ndarray:
-    """Return one part of the data as `(rows, entries)`, with any positions side by side."""
+    """Return one part of the data as `(rows, entries)`, with any positions side by side.
+
+    The integrals and their proposals treat a row as one vector of all its numbers.
+    """
     return part.reshape(len(part), -1)
