@@ -92,6 +92,7 @@ class FactorEStep(EStep):
 
             log p(x) = -(sum(e**2 / noise) + sum(z**2) + sum(log(2 pi noise)) - log det C) / 2
 
+        If blocks may hold NaN (`form.missing`), `_solve_rows` finds each row's own `E[z]` and `C`.
         With `hard.missing`, a missing value counts as observed at its conditional mean, so the row
         has the `C` of a complete one.
         """
@@ -117,7 +118,9 @@ class FactorEStep(EStep):
         """Find the posterior of each row's factors from its observed columns alone.
 
         `deviations` `(k, d, rows)` is zero where `observed` `(d, rows)` is. Return `E[z]`
-        `(k, rank, rows)`, `C` `(k, rank, rank, rows)` and `-log det C` `(k, rows)`.
+        `(k, rank, rows)`, `C` `(k, rank, rank, rows)` and `-log det C` `(k, rows)`. `infer` needs
+        this for rows with missing values, whose `C` differ. `solve_many` solves all their systems
+        at once, along its last axis.
         """
         k, rank, _ = self.loadings.shape
         pairs = self.scaled.swapaxes(0, 1)[:, None] * self.scaled.swapaxes(0, 1)[None]
@@ -142,7 +145,7 @@ class FactorEStep(EStep):
             E[e**2] = E[e]**2 + diagonal(loadings.T @ C @ loadings)
 
         A missing value's residual is pure noise: it is independent of the factors, and its
-        `E[e**2]` is `noise`.
+        `E[e**2]` is `noise`. Rows that share one `C` get its terms from `posterior_terms`.
         """
         factors, residuals, observed, covariance = hidden
         weights, weight = responsibilities[:, None], responsibilities.sum(1)
@@ -195,8 +198,10 @@ class FactorEStep(EStep):
     def _draw_given(self, key: Array, component: Array, mean: Array, root: Array | None) -> Array:
         """Draw rows `(rows, d)` from each one's `component`, with normal factors and fresh noise.
 
-        The factors have the `mean` `(k, rank, rows)`. `root` `(rows, rank, rank)` is the Cholesky
-        root of their covariance, or `None` for the identity.
+        `draw` passes the factors' prior, and `fill_at_random` their posterior. The factors have the
+        `mean` `(k, rank, rows)`. `root` `(rows, rank, rank)` is the Cholesky root of their
+        covariance, or `None` for the identity. `_rows_from` maps the factors to
+        `mean + z @ loadings`.
         """
         (k, rank, d), dtype = self.loadings.shape, self.mean.dtype
         normal = jax.random.normal(key, (len(component), rank + d), dtype)
@@ -206,14 +211,18 @@ class FactorEStep(EStep):
         return self._rows_from(mean + deviations.T[None], responsibilities) + noise
 
     def draw(self, key: Array, component: Array, covariates: Array | None = None) -> Array:
-        """Draw rows `(rows, d)`, from standard normal factors and fresh noise."""
+        """Draw rows `(rows, d)`, from standard normal factors and fresh noise.
+
+        `_draw_given` takes the factors' mean, here zero, and the root of their covariance, here
+        `None` for the identity. A factor model has no `covariates`.
+        """
         return self._draw_given(key, component, jnp.zeros((1, 1, 1), self.mean.dtype), None)
 
     def fill(self, hidden: Posterior, responsibilities: Array) -> Array:
         """Return each row's expectation given `E[z]`, averaged over the components.
 
         The result is `(rows, d)`. `impute` uses only its missing entries, which are conditional
-        means.
+        means. `_rows_from` gives `mean + z @ loadings` under the `responsibilities`.
         """
         return self._rows_from(hidden.factors, responsibilities)
 
@@ -221,7 +230,8 @@ class FactorEStep(EStep):
         """Draw the factors from each row's posterior, and then a row from them.
 
         The result is `(rows, d)`, of which `impute` uses only the missing entries. The diagonal of
-        `C` is raised by a few roundings, so that it has a Cholesky root.
+        `C` is raised by a few roundings, so that it has a Cholesky root. `_draw_given` draws the
+        factors from their mean and that root, and adds fresh noise.
         """
         assert hidden.covariance is not None
         covariance = hidden.covariance[component, :, :, jnp.arange(len(component))]
@@ -237,16 +247,18 @@ def regress(
 ) -> tuple[Array, Array, Array]:
     """Return the M-step's means and loadings, and the noise `(k, d)` before any constraint.
 
-    `statistics` must hold means over the rows, and not sums. The residual `e` is regressed on the
-    factors `z`. The factors' own mean and covariance are refitted too, and folded into the result,
-    so that the factors are standard again. With `L` for the Cholesky root of `Cov(z)`:
+    `statistics` must hold means over the rows, and not sums, taken under the present `mean` and
+    `loadings`. The residual `e` is regressed on the factors `z`. The factors' own mean and
+    covariance are refitted too, and folded into the result, so that the factors are standard again.
+    With `L` for the Cholesky root of `Cov(z)`:
 
         change = inverse(L) @ Cov(z, e)
         mean = mean + E[e] + E[z] @ loadings
         loadings = L.T @ loadings + change
         noise = Var(e) - sum(change**2, over the factors)
 
-    This parameter expansion spares EM its crawl when the noise is small.
+    This parameter expansion spares EM its crawl when the noise is small. `factor` is `inverse(L)`,
+    from which `square_root` gets `L`.
     """
     covariance = statistics.factor_products - outer(statistics.factors, statistics.factors)
     rank = covariance.shape[-1]

@@ -47,7 +47,8 @@ class ExpandedFactorEStep(FactorEStep):
         The first `rank` of them give `whitened`, and the last gives the cross term
         `x @ (offset / noise)`. `origins` holds their values at each component's mean. `scaled` is
         the loadings in standard deviations of the noise, and `scale` is one over those. `form` and
-        `hard` concern only missing values, and go to the base class.
+        `hard` concern only missing values, and go to the base class. `row_cost`, the working values
+        of a row, sets the size of a block.
         """
         super().__init__(mean, loadings, noise, form, hard)
         k, rank, d = loadings.shape
@@ -92,8 +93,9 @@ class ExpandedFactorEStep(FactorEStep):
         """Turn the raw sums into the summed moments of `z` and `e` that the M-step takes.
 
         `statistics` holds the sums of `outer(u, u)`, `outer(u, x)` and `x**2`, for
-        `u = [whitened, 1]`. Those treat `z` as known, so `posterior_terms` supplies what `C` adds.
-        The sum of `e**2` stays above the rounding of the raw squares.
+        `u = [whitened, 1]`. Those treat `z` as known, so `posterior_terms` supplies what `C` adds
+        to the sums of `outer(z, z)` and `e**2`, and takes from that of `outer(z, e)`, which is
+        `cross`. The sum of `e**2` stays above the rounding of the raw squares.
         """
         products, raw_cross, raw_squares = statistics
         weight, back = products[:, -1, -1], self.root.mT

@@ -65,7 +65,8 @@ class _Summary(NamedTuple):
     def of_few_rows(cls, rows: Rows) -> "_Summary":
         """Summarise data that has no more rows than columns, without a `(d, d)` matrix.
 
-        The root is the centred rows, each times the root of its share of the weight.
+        The root is the centred rows, each times the root of its share of the weight. `rows.head()`
+        gives the rows as one block, with their weights.
         """
         block = rows.head()
         x, weights = block.values, block.weights
@@ -101,6 +102,10 @@ class _FactorFamily(ShrinkingFamily[FactorAnalyzer]):
     _isotropic: ClassVar[bool]  # whether all columns have the same noise
 
     def __post_init__(self) -> None:
+        """Check the options, and store `rank` as an integer of at least 1.
+
+        `check_prior_option` stores `prior` as a number of at least 0, which may be traced.
+        """
         object.__setattr__(self, "rank", whole_number("rank", self.rank, 1))
         self.check_prior_option()
         one_of("tied", self.tied, (False, True))
@@ -110,7 +115,10 @@ class _FactorFamily(ShrinkingFamily[FactorAnalyzer]):
         return Support.of_table(MEASUREMENTS)
 
     def _require_width(self, d: int) -> None:
-        """Raise unless there are fewer factors than the `d` columns."""
+        """Raise unless there are fewer factors than the `d` columns.
+
+        Starts and solvers call this first, since the width is not known when the family is built.
+        """
         if self.rank >= d:
             raise ValueError(
                 f"rank = {self.rank} must be less than the {d} column(s) of x: with as many "
@@ -124,7 +132,8 @@ class _FactorFamily(ShrinkingFamily[FactorAnalyzer]):
 
         The noise is averaged as the options ask, and raised to the least variance that can be
         resolved. The diagnostics count where it was raised. `weights` `(k,)` are the components'
-        shares of the rows, by which a tied noise is averaged.
+        shares of the rows, by which a tied noise is averaged. Every start and closed form ends with
+        this.
         """
         model = FactorAnalyzer(mean, loadings, noise, self._isotropic, self.tied)
         return model.with_constrained_noise(weights)
@@ -134,6 +143,8 @@ class _FactorFamily(ShrinkingFamily[FactorAnalyzer]):
 
         `sample` holds the rows, the `weights` `(k, rows)` of the groups, and the number of the
         restart. The target of any prior is the columns' variances, pooled within the groups.
+        `start_from_root` fits each group's loadings and noise, and `_model` shares the noise as the
+        options ask.
         """
         x, weights = sample.values, ratio(sample.weights, sample.weights.sum())
         self._require_width(x.shape[1])
@@ -185,7 +196,8 @@ class ppca(_FactorFamily, HasSolver):
 
         There is no closed form under a prior, and it is too slow if both the rows and the columns
         are many. Tall or sharded data is summarised by its whitening, and wide data by the rows
-        themselves.
+        themselves. `_principal_axes` finds the fit, and `closed_form` wraps it as a solver that
+        only reports it. Nothing is random, so `key` is unused.
         """
         self._require_width(rows.width)
         is_tall = rows.shards is not None or len(rows) > rows.width
@@ -199,7 +211,9 @@ class ppca(_FactorFamily, HasSolver):
 
         The noise is the mean of the covariance's eigenvalues after the first `rank`. The loadings
         are the leading eigenvectors, times `sqrt(eigenvalue - noise)`. `data` is the rows
-        themselves if they are few, and otherwise their whitening.
+        themselves if they are few, and otherwise their whitening. There is no prior, so the
+        objective is the log-likelihood. `_model` raises the noise to the least that can be
+        resolved, and the diagnostics count where it did.
         """
         summary = _Summary.of_few_rows(data) if isinstance(data, Rows) else _Summary.of(data)
         rank, d = self.rank, summary.root.shape[1]
@@ -238,7 +252,9 @@ class factor_analyzer(_FactorFamily, HasSolver):
         """Return EM on a root of the covariance, so that the rows are not read again.
 
         The solver's `init` gives the start of each restart, and `_step` is its step. Return `None`
-        under a prior, with too many columns, or with no more rows than columns.
+        under a prior, with too many columns, or with no more rows than columns. `is_small` tells
+        the driver that a step is so short that several should go to one compiled call.
+        `can_accelerate` tells it that the step is plain EM, which it may extrapolate.
         """
         self._require_width(rows.width)
         if self.has_prior_rows or rows.width > min(len(rows) - 1, _LARGEST_SUMMARY):
@@ -254,7 +270,8 @@ class factor_analyzer(_FactorFamily, HasSolver):
         """Return the start with the number `restart`, from the whitening of all the rows.
 
         `squared_weight` is one over the effective number of rows. That share of each variance is
-        added as `spare`, to keep the covariance from being singular. The model is not stacked.
+        added as `spare`, to keep the covariance from being singular. `start_from_root` fits the
+        loadings and the noise, with draws from `key`. The model is not stacked.
         """
         mean, root, weight = _Summary.of(whitening)
         spare = (root**2).sum(0) * whitening.squared_weight
@@ -265,9 +282,10 @@ class factor_analyzer(_FactorFamily, HasSolver):
 def _step(whitening: Whitening, model: FactorAnalyzer, _: Flag) -> Step:
     """Take one step of EM from `model`, on the rows that `whitening` summarises.
 
-    The `Step` has the log-likelihood of `model`, the model that follows it, and a `least_gain` that
-    keeps the run going while it exceeds the tolerance. The last argument asks for full precision,
-    which this step always has.
+    `factor_analyzer`'s own solver repeats this, and `expect` is its E-step. The `Step` has the
+    log-likelihood of `model`, the model that follows it, the M-step's warnings as `diagnostics`,
+    and a `least_gain` that keeps the run going while it exceeds the tolerance. The last argument
+    asks for full precision, which this step always has.
     """
     total, statistics = _Summary.of(whitening).expect(stack(model))
     following, diagnostics = stack(model).block_m_step(statistics)

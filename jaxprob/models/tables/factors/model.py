@@ -93,7 +93,11 @@ class FactorAnalyzer(ShrinkingModel, Alignable, Anchorable, HasFactors):
         return self.noise / (self.noise + (self.loadings**2).sum(-2))
 
     def with_arrays(self, mean: Array, loadings: Array, noise: Array) -> "FactorAnalyzer":
-        """Return a plain `FactorAnalyzer` with these arrays, and this one's options and prior."""
+        """Return a plain `FactorAnalyzer` with these arrays, and this one's options and prior.
+
+        The M-step, conditioning and rotations all build their results by this. Any `anchor` is
+        dropped.
+        """
         options = self.isotropic, self.tied, self.prior, self.prior_rows
         return FactorAnalyzer(mean, loadings, noise, *options)
 
@@ -129,9 +133,10 @@ class FactorAnalyzer(ShrinkingModel, Alignable, Anchorable, HasFactors):
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> FactorEStep:
         """Return the E-step of this stack, which scores blocks of rows and sums their statistics.
 
-        The faster E-step, which multiplies squares out, serves if `form` allows that and promises
-        complete rows. `hard` says whether missing values are set to their modes, and not integrated
-        out.
+        The faster E-step, which multiplies squares out, serves if `form.expanded` allows that and
+        `form.missing` does not warn of NaN. `hard` says whether missing values are set to their
+        modes, and not integrated out. The defaults mean complete rows, nothing multiplied out, and
+        ordinary EM.
         """
         kind = ExpandedFactorEStep if form.expanded and not form.missing else FactorEStep
         return kind(self.mean, self.loadings, self.noise, form, hard)
@@ -145,7 +150,8 @@ class FactorAnalyzer(ShrinkingModel, Alignable, Anchorable, HasFactors):
 
         The moments are averages under the responsibilities. `regress` finds these from the
         residuals, which cancels less. The noise is then drawn toward any prior, shared as the
-        options ask, and floored. A component that saw no rows keeps its mean and loadings.
+        options ask, and floored. A component that saw no rows keeps its mean and loadings. The
+        diagnostics count the variances on the floor, and flag a rank too high to be identified.
         """
 
         def per_component(values: Array, like: Array) -> Array:
@@ -179,14 +185,18 @@ class FactorAnalyzer(ShrinkingModel, Alignable, Anchorable, HasFactors):
 
     @property
     def shrinkable_covariance(self) -> Array:
-        """The variances that a prior acts on, which are those of the noise alone."""
+        """The variances that a prior acts on, which are those of the noise alone.
+
+        A prior's log-density is found from these, and a fit reads them to build a prior of its own
+        against collapse.
+        """
         return self.noise
 
     def with_constrained_noise(self, weights: Array) -> tuple["FactorAnalyzer", Diagnostics]:
         """Return the stack with its noise shared as the options ask, and on or above its floor.
 
-        `weights` `(k,)` are the components' shares of the rows, up to a factor. The diagnostics
-        count the variances on the floor.
+        Starts and the M-step end with this. `weights` `(k,)` are the components' shares of the
+        rows, up to a factor. The diagnostics count the variances on the floor.
         """
         noise, floor = self._noise_and_floor(weights)
         lifted = jnp.broadcast_to(jnp.maximum(noise, floor), self.noise.shape)
@@ -200,6 +210,7 @@ class FactorAnalyzer(ShrinkingModel, Alignable, Anchorable, HasFactors):
         A tied noise is averaged over the components by their `weights` `(k,)`, and an isotropic one
         over the columns. The floor is a small share of the column's whole variance, or the least
         variance that floating point resolves in that column, whichever is more.
+        `with_constrained_noise` imposes both results, and acceleration keeps clear of the floor.
         """
         eps, noise = jnp.finfo(self.noise.dtype).eps, self.noise
         shares = ratio(weights, weights.sum(), 1 / len(weights))[None]
@@ -248,14 +259,20 @@ class FactorAnalyzer(ShrinkingModel, Alignable, Anchorable, HasFactors):
         return self.with_arrays(self.mean, matmul(turn, self.loadings), self.noise)
 
     def anchored_to(self, reference: "FactorAnalyzer") -> "AnchoredFactors":
-        """Attach `reference`, so that `rotate` gives the factors its order and signs."""
+        """Attach `reference`, so that `rotate` gives the factors its order and signs.
+
+        `reference` is the original fit, and this model a refit or a nearby one. Their rotated
+        loadings can then be compared entry by entry. `held` gives this model's fields by name.
+        """
         anchor = FactorAnalyzer(reference.mean, reference.loadings, reference.noise)
         return AnchoredFactors(**held(self) | {"anchor": anchor})  # type: ignore[arg-type]
 
     def mean_vector(self) -> Array:
+        """Return the mean `(d,)` of one component as a JAX array, for the verb `mean`."""
         return jnp.asarray(self.mean)
 
     def covariance_matrix(self) -> Array:
+        """Return the covariance `(d, d)` of one component's rows, for the verb `covariance`."""
         return matmul(self.loadings.T, self.loadings) + jnp.diag(self.noise)
 
     def marginal(self, columns: Columns) -> "FactorAnalyzer":
@@ -267,6 +284,9 @@ class FactorAnalyzer(ShrinkingModel, Alignable, Anchorable, HasFactors):
 
         The values give the factors a normal posterior. Its mean moves the model's mean, and the
         root of its covariance multiplies the loadings, so that the factors are standard again.
+
+        Both sets of columns are tuples of indices, and a NaN counts as not given. A plain E-step of
+        the given columns finds the posterior, whose covariance is `root.T @ root`.
         """
         known, others = as_stack(self.marginal(columns)), self.marginal(rest)
         values, observed = split_missing(jnp.asarray(values, float)[None])
@@ -326,7 +346,11 @@ class _Noise(Variances):
         self.model = model
 
     def _distinct(self, values: Array) -> Array:
-        """Return only the first column of an isotropic noise, since the others repeat it."""
+        """Return only the first column of an isotropic noise, since the others repeat it.
+
+        Any other noise `values` `(..., d)` is returned whole. `constrain` and `free_count` use
+        this, so that an isotropic noise moves and counts as one parameter, and not `d`.
+        """
         return values[..., :1] if self.model.isotropic else values
 
     def constrain(self, free: Free, name: str, values: Array, unit: Array | float) -> Array:
@@ -342,7 +366,8 @@ class _Noise(Variances):
         """Add `change`, but lower no variance below twice its floor.
 
         A column whose noise tends to zero, a Heywood case, has a bounded likelihood. So
-        acceleration stops it just above the floor, on which it would count as collapsed.
+        acceleration stops it just above the floor, on which it would count as collapsed. The floor
+        is found with equal `shares` for the components.
         """
         shares = jnp.full(len(values), 1 / len(values), values.dtype)
         return add_to_positive(values, change, 2 * self.model._noise_and_floor(shares)[1])

@@ -73,7 +73,8 @@ class Oblique:
         """Yield the tables that `summary` lists in place of the model's own loadings.
 
         They are the pattern, and the correlation of each pair of factors, if there are any pairs.
-        `columns` and `factors` are lists of names, with which `at` labels the entries.
+        `columns` and `factors` are lists of names, with which `at` labels the entries. `within`
+        keeps a confidence interval in the range of a correlation.
         """
         yield at.table("standardised loading", self.pattern.mT, columns, factors)
         one, other = np.triu_indices(len(factors), 1)
@@ -110,8 +111,9 @@ def oblique(model: Model, method: Literal["oblimin", "promax"] = "oblimin") -> O
 def _oblique(loadings: Array, noise: Array, method: str) -> tuple[Array, Array, Array, Array]:
     """Return the pattern, the factor correlations, the structure and the axes.
 
-    `loadings` `(..., rank, d)` and `noise` `(..., d)` are the model's own after varimax, with any
-    leading axes. `method` is `"oblimin"` or `"promax"`.
+    This is the compiled part of the verb. `loadings` `(..., rank, d)` and `noise` `(..., d)` are
+    the model's own after varimax, with any leading axes. `method` is `"oblimin"` or `"promax"`.
+    `_oblimin` or `_promax` finds the axes.
     """
 
     def of_one(loadings: Array, noise: Array) -> tuple[Array, ...]:
@@ -138,14 +140,17 @@ def _dual(rows: Array) -> Array:
     """Return `inverse(rows @ rows.T) @ rows`, the transpose of the pseudo-inverse of `rows`.
 
     A square matrix gives its inverse, transposed. So this takes the axes to the matrix that makes
-    the pattern, and back.
+    the pattern, and back. `factor` whitens `rows @ rows.T`.
     """
     factor = gram_precision_cholesky(rows[None])[0]
     return matmul(factor.T, matmul(factor, rows))
 
 
 def _of_length_one(rows: Array) -> Array:
-    """Scale each row to length 1, as axes must be for their factors to have unit variance."""
+    """Scale each row to length 1, as axes must be for their factors to have unit variance.
+
+    Promax and each step of oblimin make their matrices `(rank, rank)` into valid axes by this.
+    """
     return rows / jnp.linalg.norm(rows, axis=1, keepdims=True)
 
 
@@ -153,7 +158,8 @@ def _promax(varimax: Array) -> Array:
     """Return the axes whose pattern is nearest to a power of the `varimax` loadings, up to scale.
 
     The power shrinks small loadings toward zero. Least squares gives the matrix that maps the
-    loadings to that target, and the axes are its dual.
+    loadings to that target, and the axes are its dual. `varimax` is `(rank, d)`, and
+    `_dual(varimax).T` is its pseudo-inverse.
     """
     target = varimax * abs(varimax) ** (_PROMAX_POWER - 1)
     return _of_length_one(_dual(_of_length_one(matmul(target, _dual(varimax).T))))

@@ -4,6 +4,8 @@ For any orthogonal matrix `turn` `(rank, rank)`, the loadings `turn @ loadings` 
 distribution. Each method here chooses one, for a single component's loadings `(rank, d)` and noise
 `(d,)`. `oblique.py` and `summaries/summary.py` call `rotate`, and `sklearn/decomposition.py` calls
 `orthogonal` and `orthomax`.
+
+`leading_signs` gives the sign of each row's largest entry, which settles a factor's free sign.
 """
 
 from typing import Any, Literal
@@ -63,13 +65,20 @@ def rotate(model: Any, method: Literal["orthogonal", "triangular", "varimax"] = 
 
 
 def _is_factor_model(node: Any) -> bool:
-    """Tell whether `node` is a factor model, at which a walk through a pytree should stop."""
+    """Tell whether `node` is a factor model, at which a walk through a pytree should stop.
+
+    `rotate` finds the factor models within a mixture or a product by this.
+    """
     return isinstance(node, FactorAnalyzer)
 
 
 @program
 def _rotate(model: Any, method: str) -> Any:
-    """Return `model` with every component of every factor model in it rotated by `method`."""
+    """Return `model` with every component of every factor model in it rotated by `method`.
+
+    This is the compiled part of `rotate`, which has checked the model. `method` names the function
+    that turns one component's loadings.
+    """
     turn = {"orthogonal": orthogonal, "triangular": _triangular, "varimax": _varimax}[method]
     turn = jnp.vectorize(turn, signature="(r,d),(d)->(r,d)")
 
@@ -98,6 +107,8 @@ def _matched(loadings: Array, reference: Array, noise: Array) -> Array:
 
     `rotate` uses this to make a refit's factors comparable with the original's. `noise` is the
     reference's. It serves to standardise the columns, so their units do not matter.
+    `cheapest_pairing` gives each factor of the reference a distinct one of these, for the greatest
+    total overlap.
     """
     deviations = jnp.sqrt(noise + (reference**2).sum(0))[None]
     overlaps = matmul(reference / deviations, (loadings / deviations).T)
@@ -109,7 +120,9 @@ def _matched(loadings: Array, reference: Array, noise: Array) -> Array:
 def orthogonal(loadings: Array, _: Array | None = None) -> Array:
     """Rotate the loadings to be orthogonal, longest first, each with its largest entry positive.
 
-    The second argument is the noise that the other methods take, and is not used.
+    The second argument is the noise that the other methods take, and is not used. This is the
+    method `"orthogonal"` of `rotate`, and varimax starts from it. `_principal_axes` gives the
+    rotation.
     """
     turned = matmul(_principal_axes(loadings), loadings)
     return turned * leading_signs(turned)
@@ -117,7 +130,10 @@ def orthogonal(loadings: Array, _: Array | None = None) -> Array:
 
 @jax.custom_jvp
 def _principal_axes(loadings: Array) -> Array:
-    """Return the rotation `(rank, rank)` that makes the loadings orthogonal, longest first."""
+    """Return the rotation `(rank, rank)` that makes the loadings orthogonal, longest first.
+
+    `orthogonal` applies it. The SVD has no derivative of its own, so this function is given one.
+    """
     return svd(loadings)[0].T
 
 
@@ -125,9 +141,10 @@ def _principal_axes(loadings: Array) -> Array:
 def _principal_axes_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     """Differentiate the axes as the eigenvectors of `loadings @ loadings.T`.
 
-    The axes are the rotation that makes the loadings orthogonal, and the SVD that finds them has no
-    derivative of its own. Each pair turns by the change of its inner product, over the gap between
-    its eigenvalues. A pair with no gap does not turn.
+    `primals` holds the loadings, and `tangents` their tangent. The axes are the rotation that makes
+    the loadings orthogonal, and the SVD that finds them has no derivative of its own. Each pair
+    turns by the change of its inner product, over the gap between its eigenvalues. A pair with no
+    gap does not turn.
     """
     axes = _principal_axes(*primals)
     turned, change = matmul(axes, primals[0]), matmul(axes, tangents[0])
@@ -141,6 +158,7 @@ def _triangular_axes(square: Array) -> Array:
     """Return the rotation that makes `square` upper-triangular: the `Q.T` of its QR factors.
 
     The method `"triangular"` passes the loadings `(rank, rank)` of the first `rank` columns.
+    `gram_schmidt` gives the orthonormal rows as its second result.
     """
     return gram_schmidt(square.T)[1]
 
@@ -149,9 +167,10 @@ def _triangular_axes(square: Array) -> Array:
 def _triangular_axes_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     """Differentiate the rotation `axes` for which `axes @ square` is an upper triangle `R`.
 
-    The QR factorisation that finds it has no derivative of its own. The axes turn by the skew
-    matrix that cancels the lower triangle of `axes @ tangent @ inverse(R)`, so that the product
-    stays triangular.
+    `primals` holds `square` `(rank, rank)`, the loadings of the first columns, and `tangents` its
+    tangent. The QR factorisation that finds the rotation has no derivative of its own. The axes
+    turn by the skew matrix that cancels the lower triangle of `axes @ tangent @ inverse(R)`, so
+    that the product stays triangular.
     """
     axes = _triangular_axes(*primals)
     inverse = gram_precision_cholesky(primals[0].T[None])[0].T
@@ -175,6 +194,7 @@ def _varimax(loadings: Array, noise: Array) -> Array:
     Kaiser's rule is to find the rotation with each column's loadings scaled to length 1. The
     factors are then ordered by their sums of squared loadings, and signed to have positive sums, on
     the scale of correlations. `common` is the variance that the factors give each column.
+    `orthomax` at an evenness of 1 finds the rotation.
     """
     common = (loadings**2).sum(0, keepdims=True)
     scale = jnp.sqrt(common + noise[None])
@@ -209,7 +229,10 @@ def orthomax(loadings: Array, evenness: Array | float) -> Array:
         return count + 1, moved, jnp.abs(moved - turn).max()
 
     def goes_on(state: tuple[Array, Array, Array]) -> Array:
-        """Continue while steps are left, and the last moved the rotation by more than rounding."""
+        """Continue while steps are left, and the last moved the rotation by more than rounding.
+
+        The state is the number of steps, the rotation, and the most that an entry of it last moved.
+        """
         return (state[0] < _MOST_STEPS) & (state[2] > 16 * jnp.finfo(loadings.dtype).eps)
 
     # Start a little away from the identity, which can be a stationary point.

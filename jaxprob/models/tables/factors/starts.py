@@ -44,7 +44,8 @@ def start_from_root(
     that guess. In units of the noise, those are the leading eigenvectors of the covariance, times
     `sqrt(eigenvalue - 1)`. If the noise is `isotropic`, it is the mean of the other eigenvalues.
     Otherwise the guess of restart 0 does not depend on the columns' units, and later ones scatter
-    it at random.
+    it at random. `_leading` finds the eigenvalues `strengths` and their `axes`, and `leading_signs`
+    makes each factor's largest entry positive.
     """
     d = root.shape[1]
     count = min(rank + _SPARE_DIRECTIONS, d)
@@ -84,11 +85,15 @@ def _leading(root: Array, guess: Array, rank: int) -> tuple[Array, Array]:
 
     They are found by subspace iteration, from the directions in the rows of `guess`, which are at
     least `rank`. A small eigenproblem within that subspace then separates them. Its matrix is
-    negated, so that the largest come first.
+    negated, so that the largest come first. A start takes its loadings from these.
     """
 
     def sharpen(_: Array, basis: Array) -> Array:
-        """Multiply the rows of `basis` by the covariance, and make them orthonormal again."""
+        """Multiply the rows of `basis` by the covariance, and make them orthonormal again.
+
+        This is one step of the iteration. `basis` `(count, d)` holds the present directions, and
+        the first argument is the loop's index.
+        """
         return gram_schmidt(matmul(matmul(basis, root.T), root))[1]
 
     basis = loops.fori_loop(0, _POWER_STEPS, sharpen, guess)

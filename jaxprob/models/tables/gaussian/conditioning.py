@@ -58,13 +58,19 @@ class Tiling(NamedTuple):
     is_missing: Array  # (tiles, d, tile): the flags of the sorted rows
 
     def sort(self, array: Array) -> Array:
-        """Put the rows of `(..., rows)` in sorted order, as `(..., places)`. Padding is zero."""
+        """Put the rows of `(..., rows)` in sorted order, as `(..., places)`. Padding is zero.
+
+        The rows' values and weights go through this, to line up with the flags in `is_missing`.
+        """
         if self.order is None:
             return array
         return jnp.take(array, self.order, axis=-1, mode="fill", fill_value=0)
 
     def restore(self, array: Array) -> Array:
-        """Put a sorted array `(..., places)` back in the block's order, as `(..., rows)`."""
+        """Put a sorted array `(..., places)` back in the block's order, as `(..., rows)`.
+
+        This drops the padding. Results such as distances go back to the caller through it.
+        """
         return array if self.place is None else jnp.take(array, self.place, axis=-1, mode="clip")
 
     def split(self, array: Array) -> Array:
@@ -72,7 +78,10 @@ class Tiling(NamedTuple):
         return jnp.moveaxis(array.reshape(*array.shape[:-1], len(self.is_missing), -1), -2, 0)
 
     def join(self, array: Array) -> Array:
-        """Join an array of tiles `(tiles, ..., tile)` into one sorted array `(..., places)`."""
+        """Join an array of tiles `(tiles, ..., tile)` into one sorted array `(..., places)`.
+
+        This undoes `split`, and gathers the results of a loop over the tiles.
+        """
         return jnp.moveaxis(array, 0, -2).reshape(*array.shape[1:-1], -1)
 
 
@@ -111,7 +120,10 @@ def conditional_means(precision: Array, tiling: Tiling, pull: Array) -> tuple[Ar
     def solve(width: int, is_missing: Array, pull: Array) -> tuple[Array, Array]:
         """Return the means `(k, d, tile)` and the log-determinants `(k, tile)` of one tile.
 
-        `is_missing` `(d, tile)` and `pull` `(k, d, tile)` are the tile's own.
+        `is_missing` `(d, tile)` and `pull` `(k, d, tile)` are the tile's own, and `width` holds
+        each row's missing values. `_gather_submatrices` gives each row's missing `columns` and its
+        `P[m, m]`. `solve_many` solves those for all rows and components at once, along its last
+        axis.
         """
         if width == 0:
             return jnp.zeros_like(pull), jnp.zeros_like(pull[:, 0])
@@ -149,7 +161,8 @@ def conditional_covariance_sum(precision: Array, tiling: Tiling, weights: Array)
 
         `is_missing` `(d, tile)` and `weights` `(k, tile)` are the tile's own. `cells` numbers the
         entry of the flattened sum that each term goes to. The terms of unused slots get the number
-        `d * d`, which `scatter_sum` drops.
+        `d * d`, which `scatter_sum` drops. `_gather_submatrices` gives each row's missing `columns`
+        `(width, tile)`, with `d` in an unused slot, and its `P[m, m]`.
         """
         if width == 0:
             return total
@@ -166,7 +179,10 @@ def conditional_covariance_sum(precision: Array, tiling: Tiling, weights: Array)
         return total + scatter_sum(*by_row, d * d, columns.shape[1]).reshape(d, d, k)
 
     def add_tile(total: Array, tile: tuple[Array, Array]) -> tuple[Array, None]:
-        """Add to the running `total` one `tile`, which is its flags and its rows' weights."""
+        """Add to the running `total` one `tile`, which is its flags and its rows' weights.
+
+        `_at_least_width` calls `add` with the narrowest width that serves the tile.
+        """
         return _at_least_width(add, tiling, *tile, total), None
 
     zero = jnp.zeros((d, d, k), precision.dtype)
@@ -198,8 +214,9 @@ def _at_least_width(
 def _gather_submatrices(precision: Array, is_missing: Array, width: int) -> tuple[Array, Array]:
     """Return each row's missing columns `(width, tile)`, and `P[m, m]` `(width, width, tile * k)`.
 
-    A row with fewer than `width` missing values has unused slots. Their column is `d`, and their
-    share of the submatrix is the identity, which changes neither a solution nor a determinant.
+    `precision` is `P` `(k, d, d)`, and `is_missing` `(d, tile)` has one tile's flags. A row with
+    fewer than `width` missing values has unused slots. Their column is `d`, and their share of the
+    submatrix is the identity, which changes neither a solution nor a determinant.
     """
     d = len(is_missing)
     slots = jnp.arange(width)[:, None, None]

@@ -14,6 +14,8 @@ The *floor* is the least variance that floating point can resolve in a column
 (`numerics/constraints/floors.py`). A *tied* covariance is one that all components share. A
 `Structure` (`structures.py`) makes them share only some of their volume, shape and orientation.
 `ratio(a, b, otherwise)` is `a / b`, or `otherwise`, by default 0, where `b` is zero.
+`rounding_of(total)` is how far rounding alone may have put off a sum. `split_missing` returns
+an array with zeros in place of NaN, and flags that are 1 where it is observed.
 """
 
 from collections.abc import Callable
@@ -71,14 +73,20 @@ class Ellipsoids(NamedTuple):
 
     @property
     def variances(self) -> Array:
-        """The variance of each column, `(k, d)`, whatever the kind of covariance."""
+        """The variance of each column, `(k, d)`, whatever the kind of covariance.
+
+        Code that works column by column, such as a diagonal quadratic form, takes these.
+        """
         if self.is_full:
             return diagonal(self.covariance)
         return jnp.broadcast_to(self.covariance.reshape(len(self.mean), -1), self.mean.shape)
 
     @property
     def matrices(self) -> Array:
-        """The covariances as matrices `(k, d, d)`, whatever their kind."""
+        """The covariances as matrices `(k, d, d)`, whatever their kind.
+
+        The verb `covariance` returns these, and `multiply` uses them to combine different kinds.
+        """
         return self.covariance if self.is_full else diagonal_matrix(self.variances)
 
     @property
@@ -96,11 +104,13 @@ class Ellipsoids(NamedTuple):
 
         A *direct* form subtracts each mean from the rows. An *expanded* one multiplies the square
         out, which can cancel, and a *guarded* one does so only where it does not cancel. The last
-        two are used only if `form` allows them and they pay.
+        two are used only if they are faster at this size, and if the flags `form.expanded` or
+        `form.guarded` allow them.
 
         `form.missing` says that blocks may hold NaN. With `hard.missing`, a missing value is set to
         its mode and then treated as observed. `tied` lets the components share the work on their
-        covariance.
+        covariance. `form.lanes` counts the runs of EM that a search has laid one after another in
+        the stack, and is 0 elsewhere.
         """
         (k, d), (missing, expanded, guarded, *_) = self.mean.shape, form
         if self.is_full and missing:
@@ -129,7 +139,10 @@ class Ellipsoids(NamedTuple):
         return expand(self.mean) if pays and expanded else direct()
 
     def marginal(self, columns: tuple[int, ...]) -> "Ellipsoids":
-        """Return the means and covariances of the columns with these indices, in that order."""
+        """Return the means and covariances of the columns with these indices, in that order.
+
+        The models' `marginal` calls this, and `condition` uses it to split the columns in two.
+        """
         covariance = self.covariance
         for axis in range(1, covariance.ndim):
             covariance = jnp.take(covariance, np.array(columns), axis)
@@ -145,6 +158,10 @@ class Ellipsoids(NamedTuple):
 
             mean = mean[r] + C[r, g] inverse(C[g, g]) (values - mean[g])
             covariance = C[r, r] - C[r, g] inverse(C[g, g]) C[g, r]
+
+        A NaN counts as not given. `factor` whitens `C[g, g]`, so that
+        `inverse(C[g, g]) = factor.T @ factor`. Without a full covariance the columns are
+        independent, and the values change nothing.
         """
         others = self.marginal(rest)
         if not self.is_full:
@@ -170,7 +187,8 @@ class Ellipsoids(NamedTuple):
 
         If `tied`, the scatter and `share` are each summed over the components first. With a
         `structure`, the result is then fitted to that. Variances stay on or above the floor, and
-        correlation matrices stay clear of singular. The diagnostics count where either bound acted.
+        `guard_correlations` adds a little to the diagonal of a nearly singular matrix. The
+        diagnostics count where either bound acted.
         """
         mean, covariance, floored, floor = self._estimate(moments, tied)
         if structure is not None:
@@ -277,9 +295,10 @@ def start(x: Array, weights: Array, structure: str, tied: bool) -> Ellipsoids:
     """Return the means and covariances from which EM starts, one for each group of rows.
 
     `x` is `(rows, d)`, and `weights` `(k, rows)` gives the groups. `structure` is `"full"`,
-    `"diag"` or `"spherical"`. Each group gets a little `extra` weight, which is spread with the
-    variances pooled over the groups, so that no covariance starts singular. A group's missing
-    values count at those variances too.
+    `"diag"` or `"spherical"`, and `tied` gives all the groups one covariance. Each group gets a
+    little `extra` weight, which is spread with the variances pooled over the groups, so that no
+    covariance starts singular. A group's missing values count at those variances too.
+    `within_groups` supplies each group's mean, `observed` weight and scatter.
     """
     (k, _), d, is_full = weights.shape, x.shape[1], structure == "full"
     weights = ratio(weights, weights.sum())

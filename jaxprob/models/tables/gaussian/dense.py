@@ -55,6 +55,7 @@ class FullForm(QuadraticForm):
     """
 
     def __init__(self, mean: Array, covariance: Array) -> None:
+        """Keep the means `(k, d)` and covariances `(k, d, d)`, and find each whitening `factor`."""
         self.mean, self.covariance = mean, covariance
         self.factor = precision_cholesky(covariance)
         self.row_cost = 3 * mean.size
@@ -92,7 +93,8 @@ class FullForm(QuadraticForm):
     def noise(self, key: Array, component: Array) -> Array:
         """Multiply standard normal rows by the Cholesky root of each row's component.
 
-        Wide rows loop over the components, so that no array holds a `(d, d)` matrix for each row.
+        `square_root` gets the roots from `factor`, with no second factorisation. Wide rows loop
+        over the components, so that no array holds a `(d, d)` matrix for each row.
         """
         k, d = self.mean.shape
         roots = square_root(self.covariance, self.factor)
@@ -124,7 +126,11 @@ class DiagonalForm(QuadraticForm):
         self.row_cost = 4 * sum(mean.shape) + (0 if is_on_cpu() else 2 * mean.size)
 
     def _deviations(self, block: Array, mean: Array) -> Array:
-        """Return `block - mean` `(rows, d)` for one component, with zeros for missing values."""
+        """Return `block - mean` `(rows, d)` for one component, with zeros for missing values.
+
+        `mean` is `(d,)`. `measure` and `moments` sum these, so a missing value adds nothing to
+        either.
+        """
         filled = jnp.where(jnp.isnan(block), mean[None], block) if self.missing else block
         return filled - mean[None]
 
@@ -160,7 +166,10 @@ class DiagonalForm(QuadraticForm):
             return matmul(row_weights, deviations), matmul(row_weights, deviations**2)
 
         def column_totals(row_weights: Array) -> Array:
-            """Total `row_weights` `(k, rows)` over the rows that count in each column."""
+            """Total `row_weights` `(k, rows)` over the rows that count in each column.
+
+            The result is `(k, d)`. All rows count, unless missing values are skipped.
+            """
             if self.skips_missing:
                 return matmul(row_weights, (~jnp.isnan(hidden)).astype(hidden.dtype))
             return jnp.broadcast_to(row_weights.sum(1, keepdims=True), self.mean.shape)
@@ -169,6 +178,7 @@ class DiagonalForm(QuadraticForm):
         return Moments(column_totals(responsibilities), column_totals(weights), first, second)
 
     def noise(self, key: Array, component: Array) -> Array:
+        """Scale standard normal rows by the standard deviations of each row's `component`."""
         scale = jnp.sqrt(self.variances)[component]
         return scale * jax.random.normal(key, scale.shape, scale.dtype)
 

@@ -42,7 +42,8 @@ def normal_domains(
 
     The shapes tell the kind of covariance. If `tied`, it is the same along all the leading axes,
     which are then its `shared_axes`. A spherical variance is told how many columns it serves, since
-    each of them adds to what a row tells of it.
+    each of them adds to what a row tells of it. A `structure`, if any, is a further constraint on
+    what the covariances share. `Variances` is the domain of positive variances.
     """
     rank = min(max(covariance.ndim - mean.ndim + 1, 0), 2)
     location, shared_axes = _Location(covariance, rank), (mean.ndim - 1) * tied
@@ -58,6 +59,7 @@ class _Location(Domain):
     """A mean, which moves in standard deviations. Its covariance has `rank` axes."""
 
     def __init__(self, covariance: Array, rank: int) -> None:
+        """Keep the model's `covariance`, whose standard deviations are the units of a move."""
         self.covariance, self.rank = covariance, rank
 
     @functools.cached_property
@@ -70,7 +72,11 @@ class _Location(Domain):
 
     @property
     def _variances(self) -> Array:
-        """A diagonal or spherical covariance, shaped to broadcast against the mean."""
+        """A diagonal or spherical covariance, shaped to broadcast against the mean.
+
+        Its root is the unit in which `constrain` moves the mean, and `standardize` measures a
+        change.
+        """
         return self.covariance if self.rank else self.covariance[..., None]
 
     def constrain(self, free: Free, name: str, values: Array, unit: Array | float) -> Array:
@@ -78,6 +84,7 @@ class _Location(Domain):
 
         `free(name, shape)` gives those, one for each entry. So a free parameter of 1 moves the mean
         by one standard deviation, whatever the data's units, and `unit` is not needed.
+        `move_vectors` does this for a full covariance, with its Cholesky root.
         """
         if self.rank == 2:
             return move_vectors(free, name, values, self.covariance)
@@ -117,9 +124,11 @@ class _Structured(Domain):
     """
 
     def __init__(self, plain: Domain, structure: Structure, mean: Array) -> None:
+        """Keep the domain `plain`, the `structure`, and the model's `mean` `(..., d)`."""
         self.plain, self.structure, self.mean = plain, structure, mean
 
     def check(self, name: str, values: np.ndarray) -> None:
+        """Raise unless `values` are valid covariances. Their structure is not checked."""
         self.plain.check(name, values)
 
     def constrain(self, free: Free, name: str, values: Array, unit: Array | float) -> Array:
@@ -132,14 +141,21 @@ class _Structured(Domain):
     def add(self, values: Array, change: Array) -> Array:
         """Add `change` to stacked covariances, and return the structure's nearest to the sum.
 
-        All the components count equally in that, and the search for it begins from `values`.
+        All the components count equally in that, and the search for it begins from `values`. No
+        variance counts as less than `floor`, the least that floating point resolves beside the
+        mean.
         """
         # A straight line leaves the structure, and could score better than any model in it.
         equal, floor = jnp.ones_like(self.mean[:, 0]), variance_floor(self.mean**2)
         return self.structure.nearest(self.plain.add(values, change), equal, values, floor)[0]
 
     def standardize(self, values: Array, change: Array) -> Array:
+        """Measure `change` as the `plain` domain does, with no regard to the structure."""
         return self.plain.standardize(values, change)
 
     def free_count(self, values: Array) -> int:
+        """Count the parameters that the structure leaves free in `k` covariances of `d` columns.
+
+        The stacked `mean` `(k, d)` gives both sizes, so `values` is not read.
+        """
         return self.structure.parameter_count(*self.mean.shape)

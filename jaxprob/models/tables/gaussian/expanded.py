@@ -22,6 +22,9 @@ The features are taken about one common `center` `(d,)`, from which the means li
 its own standard deviations from there. The attribute `cancellations` `(k,)` says by what factor
 that magnifies rounding, before any row is touched. A pass takes another form if the worst of them,
 `cancellation`, is too large. `row_cost` counts a row's working values, and sets a block's size.
+
+`precision_cholesky` gives the triangular `factor` that whitens a covariance. `rounding_of(total)`
+is how far rounding alone may have put off a sum, and `ratio` divides, with 0 for a zero divisor.
 """
 
 from typing import Any
@@ -68,7 +71,8 @@ def _least_second(weight: Array, first: Array, raw_second: Array) -> Array:
     """Return the least second moment about the mean that the raw sums can resolve.
 
     The M-step subtracts `first**2 / weight` from it. A remainder below the rounding of `raw_second`
-    may be rounding alone, and must not send a variance to zero.
+    may be rounding alone, and must not send a variance to zero. `weight` and `first` are as in
+    `Moments`, and `raw_second` `(k, d)` sums the weighted squares about the centre.
     """
     return first * ratio(first, weight) + rounding_of(raw_second)
 
@@ -84,8 +88,9 @@ class ExpandedFullForm(QuadraticForm):
     def __init__(self, mean: Array, covariance: Array) -> None:
         """Find the coefficients, from the `affine` map that takes `z` to the whitened deviation.
 
-        A distance is `z @ quadratic @ z`. That matrix is symmetric, so only its upper triangle is
-        kept, and the entries off the diagonal count twice.
+        `mean` is `(k, d)` and `covariance` `(k, d, d)`. A distance is `z @ quadratic @ z`. That
+        matrix is symmetric, so only its upper triangle is kept, and the entries off the diagonal
+        count twice.
         """
         k, d = mean.shape
         self.mean, self.center = mean, common_center(mean, diagonal(covariance))
@@ -124,9 +129,10 @@ class ExpandedFullForm(QuadraticForm):
     def finish(self, statistics: tuple[Array, Array]) -> Moments:
         """Unpack the features' sums into raw moments, and move those to each component's mean.
 
-        `position` gives the feature that holds each pair of entries of `z`. Any square that
-        rounding has left too small is raised, so that the M-step cannot take it for a variance of
-        zero.
+        `statistics` holds the total responsibilities `(k, 1)` and the `packed` sums
+        `(features, k)`. `position` gives the feature that holds each pair of entries of `z`. Any
+        square that rounding has left too small is raised to `_least_second`, so that the M-step
+        cannot take it for a variance of zero.
         """
         share, packed = statistics
         d = len(self.center)
@@ -206,8 +212,8 @@ class ExpandedDiagonalForm(QuadraticForm):
         """Move the raw moments from the common centre to each component's mean.
 
         `statistics` holds the totals of the responsibilities, the weights and the weighted
-        features. Any square that rounding has left too small is raised, so that no variance falls
-        to zero by it.
+        features. Any square that rounding has left too small is raised to `_least_second`, so that
+        no variance falls to zero by it.
         """
         share, weight = (jnp.broadcast_to(total, self.mean.shape) for total in statistics[:2])
         raw_first, raw_second = jnp.split(statistics[2], 2, axis=1)

@@ -75,8 +75,9 @@ class gaussian(ShrinkingFamily[Gaussian], SharesPrograms):
     def __post_init__(self) -> None:
         """Check the options, and store `prior` as a flag or as a positive number of rows.
 
-        A prior of 0 rows becomes `False`. `_is_pooled` marks a number, since `1 == True` would
-        otherwise make a prior of one row equal to the weak one.
+        A code already says what is shared, so it is refused together with `tied`. A prior of 0 rows
+        becomes `False`. `_is_pooled` marks a number, since `1 == True` would otherwise make a prior
+        of one row equal to the weak one.
         """
         one_of("covariance", self.covariance, (*covariances.STRUCTURES, *PLAIN, *ITERATED))
         one_of("tied", self.tied, (False, True))
@@ -95,7 +96,11 @@ class gaussian(ShrinkingFamily[Gaussian], SharesPrograms):
 
     @property
     def _code(self) -> str:
-        """The three-letter code that the options `covariance` and `tied` amount to."""
+        """The three-letter code that the options `covariance` and `tied` amount to.
+
+        `PLAIN` maps codes to those pairs of options, and a `covariance` that is already a code is
+        kept. Starts and the sharing of programs go by this, so both spellings act alike.
+        """
         codes = (code for code, options in PLAIN.items() if options == (self.covariance, self.tied))
         return next(codes, self.covariance)
 
@@ -106,7 +111,10 @@ class gaussian(ShrinkingFamily[Gaussian], SharesPrograms):
         """Start each component from its group's mean and covariance, and give it any prior.
 
         A prior of some number of rows takes the covariance pooled within the groups as its target.
-        `sample.unit` turns the weights into rows of the data for that. Nothing here is random.
+        The pooling needs the weights as rows of the data, and `sample.unit` is how many rows a
+        weight of 1 stands for. `prior_of_a_start` gives such a prior's fields, and `_weak_prior`
+        the weak one's target. `_in_structure` then makes the covariances obey an iterated code.
+        Nothing is random, so `key` is unused.
         """
         kind, tied, structure = _options(self._code)
         mean, covariance = covariances.start(sample.values, sample.weights, kind, tied)
@@ -135,7 +143,8 @@ class gaussian(ShrinkingFamily[Gaussian], SharesPrograms):
 def _options(code: str) -> tuple[str, bool, str | None]:
     """Return the kind of covariance of `code`, and a `Gaussian`'s `tied` and `structure`.
 
-    Only an iterated code gives a `structure`. It is diagonal if any of its letters is an I.
+    Starts and `plain_form` build a `Gaussian` from these. Only an iterated code gives a
+    `structure`. It is diagonal if any of its letters is an I.
     """
     return (
         (*PLAIN[code], None) if code in PLAIN else ("diag" if "I" in code else "full", False, code)
@@ -158,6 +167,7 @@ def _in_structure(model: Gaussian, sample: Sample) -> Any:
     """Return a stacked start with the nearest covariances that obey its structure, if it has one.
 
     EM is only sure to gain from a model that obeys it. Each component counts by its group's weight.
+    No variance counts as less than `floor`, the least that floating point resolves beside the mean.
     """
     if (structure := model._structure) is None:
         return model
@@ -175,7 +185,11 @@ class _AnyStructure(Gaussian, Adjusted):
 
     @property
     def _structure(self) -> Structure:
-        """The `Structure` that the M-step imposes, from the first component's copy of `letters`."""
+        """The `Structure` that the M-step imposes, from the first component's copy of `letters`.
+
+        All the copies are equal. `Gaussian` reads its static code here instead, which would make
+        each code a program of its own.
+        """
         return Structure(*self.letters.reshape(-1, 3)[0])
 
     def plain_form(self) -> Gaussian:
@@ -209,14 +223,22 @@ class _any_structure(Family[_AnyStructure], HasPriorOption):
 
     @property
     def has_given_prior(self) -> bool:
-        """Whether the user asked for the weak prior. The search then adds no prior of its own."""
+        """Whether the user asked for the weak prior.
+
+        A fit that races many starts otherwise adds a prior of its own, to keep components from
+        collapsing.
+        """
         return self.prior
 
     def data_support(self) -> Support:
         return Support.of_table(MEASUREMENTS)
 
     def block_start(self, key: Array, sample: Sample) -> _AnyStructure:
-        """Start from full covariances, and fit them to the structure."""
+        """Start from full covariances, and fit them to the structure.
+
+        A plain `gaussian` gives the means, the covariances and any weak prior. Each component gets
+        a copy of `letters`, and `_in_structure` takes the nearest covariances that obey them.
+        """
         plain = gaussian(prior=self.prior).block_start(key, sample)
         letters = jnp.broadcast_to(self.letters, (len(plain.mean), 3))
         model = _AnyStructure(plain.mean, plain.covariance, prior=plain.prior, letters=letters)

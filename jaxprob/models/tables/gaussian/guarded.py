@@ -18,6 +18,9 @@ same covariances, and measures each pair of a row and a component by one:
 - by the `direct` form of `dense.py`, for all the block's rows, if the component shares a close row
   with another, or is nearly singular and has any close row. It also takes the components of the
   second case, if those are few.
+
+Work is skipped at run time by `_if(condition, work)`, which gives zeros unless the condition holds,
+and by `_directly`, which runs the direct form on just the components that are flagged.
 """
 
 import copy
@@ -60,6 +63,10 @@ class GuardedForm(QuadraticForm):
     """
 
     def __init__(self, common: Expanded, local: Expanded, direct: FullForm | DiagonalForm) -> None:
+        """Keep the three forms. Every row goes through `common`, so its cost sizes the blocks.
+
+        `mean` is `(k, d)`, and `row_cost` is about how many working values a row takes.
+        """
         self.common, self.local, self.direct = common, local, direct
         self.mean, self.row_cost = common.mean, common.row_cost
 
@@ -68,6 +75,8 @@ class GuardedForm(QuadraticForm):
 
         `hidden` keeps the block, the features of both expansions, and which form measured what:
         `is_local` `(k, rows)` flags pairs, and `is_direct` `(k,)` whole components.
+        `NEGLIGIBLE_CANCELLATION` is the growth of rounding up to which an expansion is as good as
+        the direct form.
         """
         rough, (k, d) = self.common.measure(block), self.mean.shape
         # A distance of at least `excess * d` dwarfs its error, and needs no second look.
@@ -106,7 +115,9 @@ class GuardedForm(QuadraticForm):
     def moments(self, hidden: _Hidden, weights: Array, responsibilities: Array) -> Any:
         """Return the sums of the common, the local and the direct form, for `finish` to add.
 
-        Each form sums only the pairs that it measured, and is skipped if it has none.
+        Each form sums only the pairs that it measured, and is skipped if it has none. `hidden`
+        holds the block, both expansions' features, and flags of the local pairs `is_local`
+        `(k, rows)` and the direct components `is_direct` `(k,)`.
         """
 
         def expanded(form: Expanded, features: Any, is_measured: Array) -> Any:

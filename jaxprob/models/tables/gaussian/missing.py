@@ -75,7 +75,9 @@ class MissingForm(QuadraticForm):
     def _fill(self, tiling: Tiling, deviations: Array) -> tuple[Array, Array]:
         """Replace the missing entries of `deviations` `(k, d, places)` by their conditional means.
 
-        Also return `log det precision[m, m]` `(k, places)`, for each row's missing columns `m`.
+        `tiling` flags them. `conditional_means` finds those means from `precision` times the
+        observed deviations. Also return `log det precision[m, m]` `(k, places)`, for each row's
+        missing columns `m`. `measure` needs that for the determinant of the observed columns.
         """
         known = jnp.where(tiling.join(tiling.is_missing)[None], 0, deviations)
         means, log_det = conditional_means(self.precision, tiling, matmul(self.precision, known))
@@ -87,6 +89,9 @@ class MissingForm(QuadraticForm):
         For observed columns `o` and missing ones `m`, those follow from
 
             log det covariance[o, o] = log det covariance + log det inverse(covariance)[m, m]
+
+        `tile_rows` sorts the rows, and `_fill` gives the filled deviations and that last term. With
+        `hard`, all `d` columns count, under the whole covariance's determinant.
         """
         is_missing = jnp.isnan(block)
         tiling = tile_rows(is_missing, len(self.mean))
@@ -107,7 +112,8 @@ class MissingForm(QuadraticForm):
     def moments(self, hidden: _Filled, weights: Array, responsibilities: Array) -> Moments:
         """Sum the filled deviations, and add the missing values' conditional covariances.
 
-        The sums are in standard deviations, until `finish` restores the units of the data.
+        The sums are in standard deviations, until `finish` restores the units of the data. The
+        conditional covariances are weighed by the `responsibilities`, and left out with `hard`.
         """
         tiling, deviations = hidden
         weighted = deviations * tiling.sort(weights)[:, None]
@@ -122,7 +128,8 @@ class MissingForm(QuadraticForm):
     def finish(self, statistics: Moments) -> Moments:
         """Convert the summed deviations and their products from standard deviations to units.
 
-        The M-step takes them in the units of the data.
+        `statistics` is the total of `moments` over the blocks, with those sums as `first` `(k, d)`
+        and `second` `(k, d, d)`. The M-step takes them in the units of the data.
         """
         scale = self.scale
         return statistics._replace(
@@ -133,13 +140,16 @@ class MissingForm(QuadraticForm):
         """Average `deviations` `(k, d, places)` over the components, by their `responsibilities`.
 
         Those are `(k, rows)`. The result is `(rows, d)`, in the units of the data and the original
-        order of the rows.
+        order of the rows. `missing_means` and `missing_noise` both end with this.
         """
         weighted = deviations * self.scale[..., None] * tiling.sort(responsibilities)[:, None]
         return tiling.restore(weighted.sum(0)).T
 
     def missing_means(self, hidden: _Filled, responsibilities: Array) -> Array:
-        """Return the filled rows, averaged over the components by their `responsibilities`."""
+        """Return the filled rows, averaged over the components by their `responsibilities`.
+
+        `_average` gives the weighted mean of the filled deviations, in the units of the data.
+        """
         return matmul(responsibilities.T, self.mean) + self._average(*hidden, responsibilities)
 
     def missing_noise(self, key: Array, hidden: _Filled, component: Array) -> Array:
@@ -147,7 +157,9 @@ class MissingForm(QuadraticForm):
 
         `component` `(rows,)` says whose covariance each row takes. Whole rows are drawn, and what
         their observed entries predict of the missing ones is subtracted. The remainder has the
-        conditional covariance, which so needs no factorisation of its own.
+        conditional covariance, which so needs no factorisation of its own. `_fill` makes that
+        prediction, and `_average`, under one-hot weights, picks each row's component and restores
+        the units of the data.
         """
         normal = jax.random.normal(key, (self.mean.shape[1], len(component)), self.mean.dtype)
         normal = hidden.tiling.sort(normal)

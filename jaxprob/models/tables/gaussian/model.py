@@ -87,15 +87,28 @@ class Gaussian(ShrinkingModel):
 
     @property
     def _structure(self) -> Structure | None:
-        """The letters of the code `structure`, such as `"VEV"`, as a `Structure`, or `None`."""
+        """The letters of the code `structure`, such as `"VEV"`, as a `Structure`, or `None`.
+
+        The M-step, starts and the covariance's domain use it to impose what the components share.
+        """
         return None if self.structure is None else Structure.of(self.structure)
 
     def with_ellipsoids(self, mean: Array, covariance: Array) -> Self:
-        """Return a copy with this mean and covariance, and the same options and prior."""
+        """Return a copy with this mean and covariance, and the same options and prior.
+
+        The M-step and starts put their results into the model by this, so a subclass keeps its type
+        and its other fields. `marginal` and `condition` do not use it, since they drop any
+        structure and prior.
+        """
         return dataclasses.replace(self, mean=mean, covariance=covariance)
 
     @property
     def _ellipsoids(self) -> Ellipsoids:
+        """The mean and covariance of a stack, as the pair that does the arithmetic on them.
+
+        The pair chooses the E-step's quadratic form, takes the M-step, and finds marginals and
+        conditionals.
+        """
         return Ellipsoids(self.mean, self.covariance)
 
     def declared_fields(self) -> list[Declared]:
@@ -103,6 +116,7 @@ class Gaussian(ShrinkingModel):
 
         A domain says how an array is checked, counted and moved. The defaults are replaced by ones
         that suit this model's kind of covariance, tie and structure, and a prior that is a matrix.
+        `refined` does the replacing, and `axes` names the covariance's own axes.
         """
         mean, (spread, axes) = normal_domains(
             self.mean, self.covariance, self.tied, self._structure
@@ -128,7 +142,8 @@ class Gaussian(ShrinkingModel):
         """Return the E-step of this stack, with the fastest quadratic form that `form` allows.
 
         `form` says whether blocks may hold NaN, and whether squares may be multiplied out. `hard`
-        says whether missing values are set to their modes, and not integrated out.
+        says whether missing values are set to their modes, and not integrated out. The defaults
+        mean complete rows, nothing multiplied out, and ordinary EM.
         """
         return _GaussianEStep(self._ellipsoids.quadratic(form, hard, self.tied))
 
@@ -139,7 +154,8 @@ class Gaussian(ShrinkingModel):
             covariance = (second - outer(first, first) / weight) / share
 
         A prior first adds `prior_rows * prior` to `second`, and `prior_rows` to `share`.
-        `Ellipsoids.m_step` applies any tie or structure, and the floors.
+        `Ellipsoids.m_step` applies any tie or structure, and the floors, which keep variances above
+        rounding and matrices clear of singular. The diagnostics count where they acted.
         """
         if prior := prior_of(self):
             statistics = prior.added_to(statistics)
@@ -148,7 +164,11 @@ class Gaussian(ShrinkingModel):
 
     @property
     def shrinkable_covariance(self) -> Array:
-        """The covariance that a prior acts on. A spherical one is repeated for each column."""
+        """The covariance that a prior acts on. A spherical one is repeated for each column.
+
+        A prior's log-density is found from this, and a fit reads it to build a prior of its own
+        against collapse. The shape is `(..., d, d)` or `(..., d)`.
+        """
         return by_column(self.covariance, self.mean)
 
     def recentred_statistics(self, statistics: Moments, previous: "Gaussian") -> Moments:
@@ -159,6 +179,7 @@ class Gaussian(ShrinkingModel):
         return statistics.about(self.mean - previous.mean)
 
     def mean_vector(self) -> Array:
+        """Return the mean `(d,)` of one component as a JAX array, for the verb `mean`."""
         return jnp.asarray(self.mean)
 
     def covariance_matrix(self) -> Array:
@@ -172,7 +193,8 @@ class Gaussian(ShrinkingModel):
     def condition(self, columns: Columns, values: Array, rest: Columns) -> "Gaussian":
         """Return the Gaussian of the columns `rest`, given the `values` of `columns`.
 
-        Both sets of columns are tuples of indices. A value of NaN counts as not given.
+        Both sets of columns are tuples of indices. A value of NaN counts as not given. The result
+        has no structure or prior.
         """
         conditional = as_stack(self)._ellipsoids.condition(
             columns, jnp.asarray(values, float)[None], rest
@@ -233,7 +255,10 @@ class _GaussianEStep(EStep):
         return self.form.finish(statistics)
 
     def draw(self, key: Array, component: Array, covariates: Array | None = None) -> Array:
-        """Draw rows `(rows, d)`, each from the Gaussian that `component` `(rows,)` indexes."""
+        """Draw rows `(rows, d)`, each from the Gaussian that `component` `(rows,)` indexes.
+
+        This serves `sample`. The form draws the centred noise, and a Gaussian has no `covariates`.
+        """
         return self.form.mean[component] + self.form.noise(key, component)
 
     def fill(self, hidden: Any, responsibilities: Array) -> Array:
@@ -286,7 +311,9 @@ def _multiply(first: Gaussian, second: Gaussian) -> tuple[Gaussian, Array]:
         covariance = A inverse(A + B) B
         log_scale = log N(b; a, A + B)
 
-    In this form only the sum of the covariances is factorised.
+    `first` and `second` are those two, each one component, which `multiply` has checked. These
+    formulas factorise only the sum of the covariances, by the `factor` that whitens it. The result
+    is full if either is, and spherical only if both are.
     """
     a, b = stack(first)._ellipsoids, stack(second)._ellipsoids
     if a.is_full or b.is_full:

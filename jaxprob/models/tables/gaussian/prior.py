@@ -16,6 +16,9 @@ models, regressions and the models in `models/sequences/linear_gaussian/` all us
   number in `prior_rows`. Their `shrinkable_covariance` is what the prior acts on, if anything.
 - `ShrinkingFamily` is the base of their families, whose option `prior` is the number of rows. The
   target is then found from the data, and `_target` holds it if all starts are to share one.
+
+`has_vanished` flags weights that are zero or near underflow. `ratio(a, b, otherwise)` is `a / b`,
+or `otherwise`, by default 0, where `b` is zero.
 """
 
 from collections.abc import Callable
@@ -67,8 +70,9 @@ class Prior(NamedTuple):
     def added_to(self, moments: Moments) -> Moments:
         """Return the statistics of a Gaussian's M-step, with the imaginary rows added.
 
-        `second` is the real rows' summed products of deviations, and `share` is the weight by which
-        the M-step divides those. The sums that set the mean are left alone.
+        `moments.second` is the real rows' summed products of deviations, and gains `rows * target`.
+        `moments.share` is the weight by which the M-step divides those, and gains `rows`. The sums
+        that set the mean are left alone.
         """
         rows = self.rows_for(moments.share.max(1, keepdims=True))
         scatter = self._target_like(moments.second)
@@ -90,8 +94,9 @@ class Prior(NamedTuple):
 
         Up to a constant, that is `-rows / 2 * (log det spread + trace(inverse(spread) @ target))`.
 
-        The result is one total for the stack. It joins the objective, which the M-step then never
-        lowers.
+        `spread` is `(k, d, d)`, `(k, d)` or `(k,)`. `factor_of` gives the matrices that whiten it,
+        and `Ellipsoids` only repeats a spherical one for each column. The result is one total for
+        the stack. It joins the objective, which the M-step then never lowers.
         """
         if spread.ndim == 3:
             factor = factor_of(spread)
@@ -111,15 +116,27 @@ class ShrinkingModel(Model, TakesPrior):
 
     @property
     def covariance_prior(self) -> tuple[Array | None, Array | None]:
-        """The target, or `None` for no prior, and the number of rows, or `None` for one."""
+        """The target, or `None` for no prior, and the number of rows, or `None` for one.
+
+        A fit reads the first start's target by this, to give it to all the starts. A model that is
+        rebuilt from another copies the prior by it.
+        """
         return self.prior, self.prior_rows
 
     def with_covariance_prior(self, target: Array | None, rows: Array | None) -> Self:
-        """Return a copy with this prior. The search puts its own on, and takes it off, by this."""
+        """Return a copy with this prior. The search puts its own on, and takes it off, by this.
+
+        `target` is the covariance of the imaginary rows, and `rows` their number. `None` for both
+        removes the prior.
+        """
         return self.with_parameters({"prior": target, "prior_rows": rows})
 
     def prior_log_density(self) -> Array | float:
-        """Return what a stack's prior adds to the log-likelihood in EM's objective, or 0."""
+        """Return what a stack's prior adds to the log-likelihood in EM's objective, or 0.
+
+        The term is the log-likelihood of the imaginary rows, up to a constant. `prior_of` gives
+        their `Prior`, or `None`.
+        """
         prior, spread = prior_of(self), self.shrinkable_covariance
         return 0.0 if prior is None or spread is None else prior.log_density(spread)
 
@@ -164,7 +181,7 @@ def pooled_covariance(x: Array, weights: Array, is_full: bool) -> Array:
     gives the groups. If `is_full`, their total must be the number of rows in the data, since the
     correlations are shrunk by as much as chance would give so many rows. Columns may have missing
     values, so each sum of products is divided by the geometric mean of its two columns' observed
-    weights.
+    weights. `within_groups` gives those sums and weights, and the pooled variances.
     """
     groups = within_groups(x, ratio(weights, weights.sum()), is_full)
     if not is_full:
@@ -196,7 +213,11 @@ class ShrinkingFamily(Family[M], HasPriorOption):
 
     @property
     def has_prior_rows(self) -> bool:
-        """Whether `prior` is a number of rows, which may be traced, and not a flag or 0.0."""
+        """Whether `prior` is a number of rows, which may be traced, and not a flag or 0.0.
+
+        Only then does a start need the pooled covariance as a target. A solver that cannot take a
+        prior checks this too, and leaves the fit to EM.
+        """
         return is_number(self.prior)
 
     @property

@@ -99,7 +99,7 @@ class QuadraticForm(ABC):
     def noise(self, key: Array, component: Array) -> Array:
         """Draw centred normal rows `(rows, d)`, with the covariance of each row's `component`.
 
-        Only the forms of `dense.py` can draw.
+        Only the forms of `dense.py` can draw. `sample` adds the means to these.
         """
         raise NotImplementedError
 
@@ -114,6 +114,8 @@ class QuadraticForm(ABC):
     def missing_noise(self, key: Array, hidden: Any, component: Array) -> Array:
         """Draw centred rows `(rows, d)`, with the conditional covariance of the missing values.
 
-        Each row takes that of its `component`. Callers use only the missing entries.
+        Each row takes that of its `component`. Callers use only the missing entries. `impute` adds
+        these to `missing_means` to fill rows at random. Only `DiagonalForm` and `MissingForm` have
+        this.
         """
         raise NotImplementedError

@@ -24,6 +24,9 @@ model is one group. `SphericalForm` has one variance for each component.
 Their M-step pools the scatter, over the components if the covariance is tied and over the columns
 if it is spherical. So they find only that pooled scatter, and `finish` shares it out. The `Moments`
 that result give the right M-step, but are not each component's or column's own.
+
+`rounding_of(total)` is how far rounding alone may have put off a sum, and `ratio` divides, with 0
+for a zero divisor.
 """
 
 from typing import Any
@@ -63,9 +66,11 @@ class TiedForm(QuadraticForm):
     def __init__(self, mean: Array, covariance: Array, groups: int, direct: QuadraticForm) -> None:
         """Factorise one copy of each group's covariance, and find the terms that need no rows.
 
-        With its inverse `P`, a distance is `x @ P @ x + coefficients @ x + constants`, where
-        `coefficients = -2 P @ offset` and `constants = offset @ P @ offset`. `direct` is the direct
-        form of the same components, which supplies gradients.
+        `covariance` is `(k, d, d)` or `(k, d)`, with a copy for each component. With its inverse
+        `P`, a distance is `x @ P @ x + coefficients @ x + constants`, where
+        `coefficients = -2 P @ offset` and `constants = offset @ P @ offset`. `factor` whitens a
+        full covariance, so `P = factor.T @ factor`. `direct` is a form of the same components that
+        subtracts each mean from the rows, and supplies gradients.
 
         A model that was built by hand may hold unequal copies. `cancellation` is then infinite, so
         that another form serves.
@@ -138,9 +143,10 @@ class TiedForm(QuadraticForm):
     def finish(self, statistics: tuple[Array, ...]) -> Moments:
         """Share each group's scatter among its components, in proportion to their weights.
 
-        The scatter `within` the components is the pooled raw sum, less what their sample means
-        explain. Each `second` is its portion of that, plus the term in `first` that the M-step will
-        subtract again.
+        `statistics` holds the totals of the responsibilities and of the weights `(k,)`, the raw
+        first moments `(k, d)`, and each group's `pooled` raw second moments. The scatter `within`
+        the components is the pooled raw sum, less what their sample means explain. Each `second` is
+        its portion of that, plus the term in `first` that the M-step will subtract again.
         """
         groups, members, _ = self.offset.shape
         share, weight, raw_first = (each.reshape(groups, members, -1) for each in statistics[:3])
@@ -165,7 +171,11 @@ class SphericalForm(QuadraticForm):
     """Each component has one `variance` `(k,)`. The features are `x` and its squared length."""
 
     def __init__(self, mean: Array, variance: Array) -> None:
-        """Find the centre and the terms that need no rows, from each `variance` `(k,)`."""
+        """Find the centre and the terms that need no rows, from each `variance` `(k,)`.
+
+        `precision` `(k, 1)` is one over the variance. `cancellations_of` gives each component's
+        magnification of rounding, of which the worst is kept.
+        """
         (k, d), variance = mean.shape, variance[:, None]
         variances = jnp.broadcast_to(variance, mean.shape)
         self.mean, self.center = mean, common_center(mean, variances)
@@ -223,5 +233,10 @@ def _with_gradient_of(values: Any, equal_values: Any) -> Any:
 
 @_with_gradient_of.defjvp
 def _with_gradient_of_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
-    """Pair the first argument of `_with_gradient_of` with the tangent of its second."""
+    """Pair the first argument of `_with_gradient_of` with the tangent of its second.
+
+    `primals` is `(values, equal_values)`, which are the same numbers found in two ways, and
+    `tangents` holds their tangents. So `TiedForm`, which reads one copy of a covariance, gets the
+    derivatives in all the copies from a form that reads them all.
+    """
     return _with_gradient_of(*primals), tangents[1]

@@ -5,11 +5,12 @@ entries of `shape` have a product of 1. R's mclust names a structure by three le
 the volume, the shape and the orientation whether it is Equal in all `k` components, Varying, or the
 Identity.
 
-A `Structure` holds those letters as the numbers `volume`, `shape` and `orientation`, which may be
-traced, so that one program can serve all codes. Its `nearest` is the M-step. That takes the
-components' sample covariances `samples`, and their shares `weights` of the rows. In turn it rotates
-any shared axes, and sets the shapes and then the volumes. No turn lowers the likelihood. The
-*floor* is the least variance that floating point can resolve.
+A `Structure` holds those letters as the numbers `volume`, `shape` and `orientation`, with 0 for
+`IDENTITY`, 1 for `EQUAL` and 2 for `VARYING`. They may be traced, so that one program can serve all
+codes. Its `nearest` is the M-step. That takes the components' sample covariances `samples`, and
+their shares `weights` of the rows. In turn it rotates any shared axes, and sets the shapes and then
+the volumes. No turn lowers the likelihood. The *floor* is the least variance that floating point
+can resolve.
 
 `covariance.py` calls `nearest` in the M-step, `family.py` for a start, and `domains.py` after a
 step of acceleration.
@@ -76,7 +77,7 @@ class Structure(NamedTuple):
         """Count the free parameters of `k` covariances of `d` columns, for concrete letters.
 
         A volume has 1, a shape `d - 1` and an orientation `d (d - 1) / 2`. Each counts 0, 1 or `k`
-        times, by its letter.
+        times, by its letter. Criteria such as BIC need the count.
         """
         sizes = 1, d - 1, d * (d - 1) // 2
         return sum((0, 1, k)[letter] * size for letter, size in zip(self, sizes, strict=True))
@@ -92,7 +93,9 @@ class Structure(NamedTuple):
 
             sum(weights * (log det covariance + trace(inverse(covariance) @ samples)))
 
-        A sample's variance counts as at least `floor`, which broadcasts to `(k, d)`.
+        A sample's variance counts as at least `floor`, which broadcasts to `(k, d)`. A covariance
+        has *collapsed* if it rests on that floor, which the fit reports. `_variances` takes one
+        turn for diagonal covariances, and `_nearest_full` takes all the turns for full ones.
         """
         weights = ratio(weights, weights.sum(), 1 / len(weights))[:, None]
         # The zeros only broadcast the floor to `(k, d)`.
@@ -112,7 +115,9 @@ class Structure(NamedTuple):
         `samples` and the `current` covariances, from which the turns begin, are `(k, d, d)`.
         `weights` `(k, 1)` sum to 1, and `floor` is `(k, d)`. Axes that the components share have no
         closed form, so sweeps of Jacobi rotations improve them. `along` holds the samples in the
-        coordinates of the present axes.
+        coordinates of the present axes. `_axes` gives the first axes, `_variances` refits the
+        shapes and volumes along them, and `_collapsed` counts the covariances that rest on the
+        floor.
         """
 
         def least(axes: Array) -> Array:
@@ -155,7 +160,8 @@ class Structure(NamedTuple):
 
         A varying orientation takes each sample's principal axes, and the identity takes the
         columns. An equal one takes those of the `current` covariances, averaged by `weights`
-        `(k, 1)`.
+        `(k, 1)`. `constrain` also calls this, to find the axes of covariances that obey the
+        structure.
         """
         pooled = (weights[..., None] * current).sum(0, keepdims=True)
         matrices = jnp.where(self.orientation == VARYING, samples, pooled)
@@ -164,8 +170,9 @@ class Structure(NamedTuple):
     def _variances(self, spreads: Array, weights: Array, volumes: Array) -> tuple[Array, Array]:
         """Fit the shapes for these `volumes` `(k, 1)`, and then the volumes for those shapes.
 
-        `spreads` `(k, d)` are the samples' variances along fixed axes, and `weights` `(k, 1)` sum
-        to 1. Return the fitted variances `(k, d)` along the axes, and the new volumes.
+        This is one turn of the M-step. `spreads` `(k, d)` are the samples' variances along fixed
+        axes, and `weights` `(k, 1)` sum to 1. Return the fitted variances `(k, d)` along the axes,
+        and the new volumes.
         """
         pooled = (weights * spreads / volumes).sum(0, keepdims=True)
         shapes = jnp.where(self.shape == VARYING, spreads, pooled)
@@ -233,13 +240,18 @@ class Structure(NamedTuple):
 def _geometric_mean(values: Array) -> Array:
     """Return the geometric mean `(k, 1)` of each row of variances `(k, d)`, which is its volume.
 
-    The logarithms are of ratios to the largest, so that the data's units cost no digits.
+    The logarithms are of ratios to the largest, so that the data's units cost no digits. Dividing
+    by the result turns variances into a shape.
     """
     largest = lax.stop_gradient(values.max(1, keepdims=True))
     return largest * jnp.exp(jnp.log(values / largest).mean(1, keepdims=True))
 
 
 def _assembled(axes: Array, variances: Array) -> Array:
-    """Return the symmetric matrices `(k, d, d)` that have these `variances` along these `axes`."""
+    """Return the symmetric matrices `(k, d, d)` that have these `variances` along these `axes`.
+
+    `axes` `(k, d, d)` holds them as rows, and `variances` is `(k, d)`. The M-step and `constrain`
+    work along the axes, and rebuild the covariances by this.
+    """
     matrices = matmul(matmul(axes.mT, diagonal_matrix(variances)), axes)
     return (matrices + matrices.mT) / 2

@@ -13,7 +13,9 @@ conditioning. Their *quadratic form* (`quadratic.py`) finds the distances and th
 
 `StudentT` is the model. EM takes it *stacked*, with a first axis of `k` components on each array.
 The methods behind the verbs `mean`, `covariance`, `marginal` and `condition` take one component.
-`student_t` is the family, which holds the user's options and makes the first model of a fit.
+The `scale` is full, diagonal or spherical, and is the same in all components if `tied`. A *prior*
+adds `prior_rows` imaginary rows, of the covariance `prior`, to each scale's M-step. `student_t` is
+the family, which holds the user's options and makes the first model of a fit.
 
 `_StudentEStep.infer` gives the log-densities `(k, rows)` of a block of rows, and their `Distances`.
 Its other methods take those back as `hidden`, with the form's own working values in
@@ -84,7 +86,8 @@ class _DegreesOfFreedom(Variances):
     def add(self, values: Array, change: Array) -> Array:
         """Return the `df` `values` plus a `change` that acceleration of EM proposes.
 
-        The result is not moved out of `_DF_RANGE`, the bounds that the M-step keeps too.
+        `add_to_positive` lets a value fall only to a fixed share of itself in one step. The result
+        is not moved out of `_DF_RANGE`, the bounds that the M-step keeps too.
         """
         return jnp.minimum(add_to_positive(values, change, _DF_RANGE[0]), _DF_RANGE[1])
 
@@ -128,6 +131,11 @@ class StudentT(ShrinkingModel):
 
     @property
     def _ellipsoids(self) -> Ellipsoids:
+        """The mean and scale of a stack, as the pair that does a Gaussian's arithmetic on them.
+
+        The pair chooses the E-step's quadratic form, takes the M-step, and finds marginals and
+        conditionals.
+        """
         return Ellipsoids(self.mean, self.scale)
 
     def declared_fields(self) -> list[Declared]:
@@ -158,7 +166,8 @@ class StudentT(ShrinkingModel):
         """Return the E-step of this stack, which scores blocks of rows and sums their statistics.
 
         `form` says whether blocks may hold NaN, and whether squares may be multiplied out. `hard`
-        says whether missing values are set to their modes, and not integrated out.
+        says whether missing values are set to their modes, and not integrated out. The defaults
+        mean complete rows, nothing multiplied out, and ordinary EM.
         """
         return _StudentEStep(self, form, hard)
 
@@ -172,6 +181,10 @@ class StudentT(ShrinkingModel):
         Plain EM has `a = 1`. Here the `expansion` `a` is the fitted mean of `u`, `sum(w) / sum(r)`,
         which is pooled if the scale is tied. This parameter-expanded EM keeps the fixed points and
         takes far fewer steps. Under a prior it would move them, so there `a` is 1.
+
+        `relative_deviance(a, b)` is `u - 1 - log u` at `u = a / b`, and `ratio` gives its last
+        argument for a component with no rows. The diagnostics count the scales that were raised to
+        the least that can be resolved.
         """
         precision = expansion = ratio(statistics.precision, statistics.share, 1.0)
         if self.tied:
@@ -196,7 +209,11 @@ class StudentT(ShrinkingModel):
 
     @property
     def shrinkable_covariance(self) -> Array:
-        """The scale, on which a prior acts. A spherical one is repeated for each column."""
+        """The scale, on which a prior acts. A spherical one is repeated for each column.
+
+        A prior's log-density is found from this, and a fit reads it to build a prior of its own
+        against collapse. The shape is `(..., d, d)` or `(..., d)`.
+        """
         return by_column(self.scale, self.mean)
 
     def recentred_statistics(self, statistics: _Statistics, previous: "StudentT") -> _Statistics:
@@ -226,7 +243,8 @@ class StudentT(ShrinkingModel):
         `columns` and `rest` are tuples of indices, and `values` are those of `columns`. If they
         have `dims` observed entries at the distance `squared`, `df` grows by `dims`, and the
         Gaussian's conditional scale is multiplied by `(df + squared) / (df + dims)`. The E-step of
-        the given columns' marginal finds those two numbers.
+        the given columns' marginal finds those two numbers. Its form `INCOMPLETE` allows NaN, which
+        counts as not given.
         """
         marginal = self.marginal(columns)
         block = one_row(marginal, values)
@@ -303,6 +321,8 @@ class _StudentEStep(EStep):
             E[log u] = log E[u] + digamma(shape / 2) - log(shape / 2)
 
         The rate is capped, so that a distance that has overflowed leaves the sums finite.
+        `relative_deviance` gives `E[u] - 1 - log E[u]`, and `log_minus_digamma` the rest of the
+        `dispersion`.
         """
         shape = self.df + hidden.dims
         rate = jnp.minimum(self.df + hidden.squared, 1 / jnp.finfo(shape.dtype).eps ** 4)
@@ -323,7 +343,7 @@ class _StudentEStep(EStep):
         """Draw rows `mean + noise / sqrt(u)`, from Gaussian noise and the prior of `u`.
 
         `component` `(rows,)` indexes the t that each row comes from. `_stretch` draws
-        `1 / sqrt(u)`.
+        `1 / sqrt(u)`. This serves `sample`, and a t has no `covariates`.
         """
         normal_key, gamma_key = jax.random.split(key)
         df = self.df[component]
@@ -388,7 +408,11 @@ class student_t(ShrinkingFamily[StudentT]):
     numeric_options = ("df", *ShrinkingFamily.numeric_options)
 
     def __post_init__(self) -> None:
-        """Check the options, and store `df` and `prior` as floats, or as they are traced."""
+        """Check the options, and store `df` and `prior` as floats, or as they are traced.
+
+        `df` must be positive, or `None` to fit it. `certainly` is false for a traced value, which
+        cannot be checked here.
+        """
         self.check_prior_option()
         if self.df is not None:
             object.__setattr__(self, "df", numeric_option("df", self.df))
@@ -414,7 +438,10 @@ class student_t(ShrinkingFamily[StudentT]):
         """Return the first stack of EM, with a t for each group of `sample.weights` `(k, rows)`.
 
         Each has the mean and covariance of its group, after outliers have been clipped. Any prior
-        draws the scales toward the covariance pooled within the groups.
+        draws the scales toward the covariance pooled within the groups. The pooling needs the
+        weights as rows of the data, and `sample.unit` is how many rows a weight of 1 stands for.
+        `df` is the user's, which stays fixed, or else `_START_DF`. Nothing is random, so `key` is
+        unused.
         """
         x = clip_outliers(sample.values, sample.weights.sum(0))
         ellipsoids = covariances.start(x, sample.weights, self.scale, self.tied)

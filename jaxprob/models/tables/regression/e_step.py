@@ -8,7 +8,9 @@ fixed at 1, so the statistics leave it out, and `offset` is its index or `None`.
 `IndependentEStep` serves responses that are independent given the covariates. It holds the
 intercepts and coefficients as `linear`, any variances or dispersions as `spread` `(k, d)`, and a
 `response` (`responses.py`) with the distribution of one entry. `MultinomialEStep` serves counts
-whose probabilities are the softmax of the linear predictors. Both have these methods:
+whose probabilities are the softmax of the linear predictors. Their `form.missing` says that
+responses may be NaN, and `form.whitened` that the covariates are centred and whitened, so that a
+plain product gives accurate predictors. Both have these methods:
 
 - `infer` gives the log-densities `(k, rows)` of a block of rows, and the values `hidden` that the
   others take back. Those are the responses `y`, flags of the `observed` ones and the linear
@@ -72,7 +74,10 @@ class Statistics(NamedTuple):
 
 
 def without_offset(array: Any, offset: int | None, axis: int) -> Any:
-    """Drop the entry `offset`, if any, along `axis` of the covariates or of their coefficients."""
+    """Drop the entry `offset`, if any, along `axis` of the covariates or of their coefficients.
+
+    An offset's coefficient is not fitted, so Newton's step must not see it.
+    """
     if offset is None:
         return array
     return jnp.take(array, np.delete(np.arange(array.shape[axis]), offset), axis)
@@ -108,14 +113,19 @@ class IndependentEStep(EStep):
 
     @property
     def _spreads(self) -> Array | None:
-        """The spread as `(k, d, 1)`, to broadcast over the rows."""
+        """The spread as `(k, d, 1)`, to broadcast over the rows.
+
+        The `response`'s formulas take it so, beside arrays `(k, d, rows)`. A response without a
+        spread gets `None`.
+        """
         return None if self.spread is None else self.spread[..., None]
 
     def _hidden(self, block: Block) -> _Hidden:
         """Find the linear predictors, and give each missing response a harmless stand-in.
 
-        A stand-in is masked later, but it must score finitely, since 0 times NaN or inf is NaN. A
-        Gaussian's is its prediction, a gamma's is 1, and that of a count or a level is 0.
+        `infer` scores the block from these values, and returns them as `hidden`. A stand-in is
+        masked later, but it must score finitely, since 0 times NaN or inf is NaN. A Gaussian's is
+        its prediction, a gamma's is 1, and that of a count or a level is 0.
         """
         y, observed = split_missing(block.values.T[None])
         predicted = self.linear.at(block.row_covariates, self.form.whitened)
@@ -127,7 +137,10 @@ class IndependentEStep(EStep):
         return _Hidden(y=y, observed=observed, covariates=block.row_covariates, predicted=predicted)
 
     def infer(self, block: Block) -> tuple[Array, _Hidden]:
-        """Score each row by the sum of the log-densities of its observed responses."""
+        """Score each row by the sum of the log-densities of its observed responses.
+
+        `_hidden` finds the predictors, and gives missing responses a stand-in that scores finitely.
+        """
         hidden = self._hidden(block)
         scores = self.response.log_prob(hidden.y, hidden.predicted, self._spreads)
         return (scores * hidden.observed).sum(1), hidden
@@ -172,6 +185,8 @@ class IndependentEStep(EStep):
 
         The rows' distributions form one stack of models without covariates, such as Poissons, with
         a component for each row. That stack's own sampler then draws each row from its component.
+        The sampler comes from a plain E-step that allows NaN (`INCOMPLETE`), and the two `None`s
+        mean no length of a sequence and no covariates.
         """
         rows = jnp.arange(len(component))
         predicted = self.linear.at(by_row(covariates))[component, :, rows]
@@ -208,14 +223,19 @@ class MultinomialEStep(IndependentEStep):
 
         So an observed column gets its probability among those, and a missing one its expected count
         for each observed count. A row with nothing observed divides by its likeliest column's
-        probability. The logarithms are clipped, so that nothing underflows or overflows.
+        probability. The logarithms are clipped, so that nothing underflows or overflows. Scoring,
+        the statistics and filling all start from these.
         """
         total = normalize(jnp.where(hidden.observed > 0, hidden.predicted, -jnp.inf), 1)[1]
         total = jnp.where(hidden.observed.any(1), total, hidden.predicted.max(1))
         return jnp.exp(jnp.clip(hidden.predicted - total[:, None], _LEAST_LOG_SHARE, 60))
 
     def infer(self, block: Block) -> tuple[Array, _Hidden]:
-        """Score each row as a multinomial over its observed columns, given their total count."""
+        """Score each row as a multinomial over its observed columns, given their total count.
+
+        `_odds` gives each column's probability among the observed ones, and `_hidden` sets missing
+        counts to zero.
+        """
         hidden = self._hidden(block)
         return multinomial_log_prob(hidden.y, self._odds(hidden) * hidden.observed, 1), hidden
 
@@ -224,7 +244,8 @@ class MultinomialEStep(IndependentEStep):
 
         The model is that of a mixture's `Gate`, a softmax regression, so the latter are
         `GateStatistics`. The gradient of each column is `sum(r * (y - total * probability) * u)`,
-        for a row's responsibility `r`, observed `total` and predictors `u`.
+        for a row's responsibility `r`, observed `total` and predictors `u`. `_odds` gives the
+        probabilities, among the observed columns.
         """
         counts, shares = responsibilities[:, None] * hidden.y, self._odds(hidden) * hidden.observed
         covariates = without_offset(hidden.covariates, self.offset, 1)
@@ -238,6 +259,10 @@ class MultinomialEStep(IndependentEStep):
         return einsum("kr,kdr->rd", responsibilities * hidden.y.sum(1), self._odds(hidden))
 
     def fill_at_random(self, key: Array, hidden: _Hidden, component: Array) -> Array:
-        """Draw the missing counts, given each row's observed total and its `component`."""
+        """Draw the missing counts, given each row's observed total and its `component`.
+
+        `_odds` gives each column's probability over that of the observed columns. `unseen_counts`
+        draws from the negative multinomial with those odds.
+        """
         odds = self._odds(hidden)[component, :, jnp.arange(len(component))]
         return unseen_counts(key, hidden.y[0].sum(0), odds)

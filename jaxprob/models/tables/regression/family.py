@@ -65,6 +65,10 @@ class regression(ShrinkingFamily[Regression]):
     offset: int | None = None
 
     def __post_init__(self) -> None:
+        """Check the options, and refuse a `prior` on a response whose spread cannot collapse.
+
+        `offset` is stored as an index or `None`, and `prior` as a number of at least 0.
+        """
         one_of("response", self.response, RESPONSES)
         object.__setattr__(self, "offset", checked_offset(self.offset))
         self.check_prior_option()
@@ -76,7 +80,8 @@ class regression(ShrinkingFamily[Regression]):
         """Whether the response has a spread that can collapse to zero, and so may take a prior.
 
         A Gaussian's variance and a gamma's dispersion can, since the likelihood then grows
-        unboundedly.
+        unboundedly. A fit also asks this, to know whether a prior of its own could guard the
+        components.
         """
         return RESPONSES[self.response].can_collapse
 
@@ -89,7 +94,11 @@ class regression(ShrinkingFamily[Regression]):
         return Support.of_covariates(None, self.offset)
 
     def _offsets(self, block: Block) -> Any:
-        """Return each row's value `(rows, 1)` of the offset covariate, or 0 if there is none."""
+        """Return each row's value `(rows, 1)` of the offset covariate, or 0 if there is none.
+
+        A start allows for this known term of the predictor, both when it groups the rows and when
+        it sets the intercepts.
+        """
         return 0.0 if self.offset is None else block.row_covariates[:, self.offset, None]
 
     def start_features(self, block: Block, weights: Array) -> Array:
@@ -99,7 +108,7 @@ class regression(ShrinkingFamily[Regression]):
         responses are first `straightened`, to a scale on which their noise is about even. The
         features are a row's residuals from the line, and those times each covariate, which `tanh`
         bounds. So rows that want a different intercept or different slopes fall into different
-        groups.
+        groups. `newton_step`, given no curvature, solves the least squares.
         """
         y = RESPONSES[self.response].straightened(block.values, self._offsets(block))
         y = standardize(y, weights)
@@ -133,10 +142,12 @@ class regression(ShrinkingFamily[Regression]):
         return model.with_fitted(Linear(intercept, without_offset(slopes, self.offset, 1)))
 
     def block_start(self, key: Array, sample: Sample) -> Regression:
-        """Fit a regression to each group, by a few safeguarded Newton steps from no slopes.
+        """Fit a regression to each group, by a few Newton steps from a model with no slopes.
 
         Each group also borrows a little weight from all the rows, so that it is not separated or
-        collinear.
+        collinear. `with_safe_step` shortens each step until it cannot lower the likelihood, given
+        that all the rows' covariates lie within `radius` of their centre. `prior_of_a_start` gives
+        the fields of any prior. Nothing is random, so `key` is unused.
         """
         covariates = without_offset(sample.block.row_covariates, self.offset, 1)
         overall = sample.weights.sum(0, keepdims=True)
@@ -146,7 +157,10 @@ class regression(ShrinkingFamily[Regression]):
         radius = jnp.sqrt(jnp.where(overall[0] > 0, (covariates**2).sum(1), 0).max() + 1e-12)
 
         def statistics(model: Regression, weights: Array) -> tuple[Array, ...]:
-            """Return the E-step's sums over the sample under `model`, for `weights` `(k, rows)`."""
+            """Return the E-step's sums over the sample under `model`, for `weights` `(k, rows)`.
+
+            The `Form` says that responses may be NaN, and that the covariates are already whitened.
+            """
             e_step = model.block_e_step(Form(missing=True, whitened=True))
             return e_step.statistics(e_step.infer(sample.block)[1], weights)
 

@@ -62,7 +62,10 @@ from jaxprob.runtime.errors import one_of, whole_number
 
 
 def checked_offset(offset: Any) -> int | None:
-    """Return the option `offset` as an index or `None`, or raise if it is neither."""
+    """Return the option `offset` as an index or `None`, or raise if it is neither.
+
+    The model and the family both check their option by this as they are built.
+    """
     if isinstance(offset, str):
         raise ValueError(f"offset is the position of a column of the covariates, not {offset!r}")
     return None if offset is None else whole_number("offset", offset, 0)
@@ -71,7 +74,8 @@ def checked_offset(offset: Any) -> int | None:
 def response_support(response: str, offset: int | None, width: int | None = None) -> Support:
     """Describe `width` columns of that kind of `response`, or any number if `width` is `None`.
 
-    The description also records which covariate is their `offset`.
+    The description also records which covariate is their `offset`. The model and the family both
+    give this as their `data_support`.
     """
     return dataclasses.replace(RESPONSES[response].support.with_shape(width=width), offset=offset)
 
@@ -122,32 +126,48 @@ class Regression(ShrinkingModel, LinearInCovariates):
 
     @property
     def _response(self) -> Response:
+        """The formulas of this kind of response, which the E-step and the M-step work through.
+
+        They give its link, its log-density and derivatives, and which field holds its spread.
+        """
         return RESPONSES[self.response]
 
     @property
     def _spread(self) -> Any:
-        """The variance or the dispersion `(..., d)`, or `None` if the response has neither."""
+        """The variance or the dispersion `(..., d)`, or `None` if the response has neither.
+
+        The response's formulas and any prior take it under this one name, whichever field holds it.
+        """
         return self.dispersion if self.variance is None else self.variance
 
     @property
     def _has_reference(self) -> bool:
-        """Whether the first column's predictor is fixed at zero, as a multinomial's is."""
+        """Whether the first column's predictor is fixed at zero, as a multinomial's is.
+
+        Only a multinomial has a reference, so the methods branch on this to take a gate's
+        arithmetic.
+        """
         return self.response == "multinomial"
 
     @property
     def _linear(self) -> Linear:
+        """The whole linear predictor, with any offset's coefficient, which makes predictions."""
         return Linear(self.intercept, self.coefficients)
 
     @property
     def _fitted(self) -> Linear:
-        """The intercept and the coefficients that fitting moves, which leave out any offset's."""
+        """The intercept and the coefficients that fitting moves, which leave out any offset's.
+
+        Newton's step is added to these, and `with_fitted` turns the result back into a model.
+        """
         return Linear(self.intercept, without_offset(self.coefficients, self.offset, -2))
 
     def with_fitted(self, fitted: Any, **changes: Any) -> "Regression":
         """Return a copy with the intercept and coefficients of `fitted`, and any other `changes`.
 
         `fitted` is a `Linear` or a `Gate` that leaves out any offset. The offset's row of ones is
-        put back, with a zero in a multinomial's first column.
+        put back, with a zero in a multinomial's first column. `changes` gives new values of other
+        fields by name, such as `dispersion`.
         """
         slopes = fitted.coefficients
         if self.offset is not None:
@@ -218,8 +238,8 @@ class Regression(ShrinkingModel, LinearInCovariates):
     def in_covariate_basis(self, basis: Basis, undo: bool) -> "Regression":
         """Return the same model for covariates in `basis`, or with `undo` for the user's own.
 
-        A fit works in that basis, in which the covariates are centred and whitened, and converts
-        back at its end. An offset's coefficient is set to exactly 1 again.
+        A `Basis` is the affine map that centres and whitens the covariates. A fit works in it, and
+        converts back at its end. An offset's coefficient is set to exactly 1 again.
         """
         intercept, slopes = self._linear.in_basis(basis, undo)
         return self.with_fitted(Linear(intercept, without_offset(slopes, self.offset, -2)))
@@ -243,7 +263,8 @@ class Regression(ShrinkingModel, LinearInCovariates):
         """Return the E-step of this stack, which scores blocks of rows and sums their statistics.
 
         `form` says whether responses may be NaN, and whether the covariates are whitened. Missing
-        responses are always left out, so the options `hard` of hard EM are ignored.
+        responses are always left out, so the options `hard` of hard EM are ignored. The default
+        `form` means complete responses, and covariates in the user's units.
         """
         kind = MultinomialEStep if self._has_reference else IndependentEStep
         return kind(self._response, self._linear, self._spread, self.offset, form)
@@ -254,7 +275,8 @@ class Regression(ShrinkingModel, LinearInCovariates):
             table = table + inverse(curvature) @ gradient
 
         For Gaussian responses the curvature is `gram`, and the step is exact. A multinomial steps
-        in all its columns together, as a mixture's `Gate` does.
+        in all its columns together, as a mixture's `Gate` does. The diagnostics flag what the user
+        is warned of, such as collinear covariates or a response that never varies.
         """
         if self._has_reference:
             gate, diagnostics = Gate(*self._fitted).m_step(*statistics)
@@ -272,7 +294,8 @@ class Regression(ShrinkingModel, LinearInCovariates):
         `rarity` of its events. Any dispersion comes from `Response.next_spread`, which takes a
         prior as its target and its imaginary rows for each real one. The diagnostics report
         collinear covariates and separated responses. A response that never varies is reported as
-        that, and not as separated.
+        that, and not as separated. The rarity `(d,)` is 1, or less if a response's events are a
+        small share of the rows.
         """
         rarity, is_constant = statistics.rarity()
         newton = newton_step(
@@ -302,6 +325,8 @@ class Regression(ShrinkingModel, LinearInCovariates):
 
         The residuals are those about the new coefficients, and `r` is a row's responsibility. The
         variance is then drawn toward any prior, and floored. One that saw no rows keeps its value.
+        The floor is the least variance that can be resolved beside `y**2`. The diagnostics count
+        the variances on it, and flag collinear covariates.
         """
         newton = newton_step(statistics.gradient, statistics.gram)
         moved = self.with_fitted(Linear.of(self._fitted.table + newton.step))
@@ -322,7 +347,9 @@ class Regression(ShrinkingModel, LinearInCovariates):
     def shrinkable_covariance(self) -> Array | None:
         """The spread on which a prior acts: a Gaussian's or a gamma's, and otherwise `None`.
 
-        Only those two can collapse toward zero with a likelihood that grows without bound.
+        Only those two can collapse toward zero with a likelihood that grows without bound. A
+        prior's log-density is found from this, and a fit reads it to build a prior of its own
+        against collapse.
         """
         return self._spread if self._response.can_collapse else None
 
@@ -342,8 +369,10 @@ class Regression(ShrinkingModel, LinearInCovariates):
         """Shorten the Newton step from `previous` until it must gain, and return its reach too.
 
         The *reach* is the most that the whole step changes a linear predictor, for covariates
-        within `radius` of their centre. The fit does not stop while that is large. Least squares is
-        exact, so a Gaussian's step is left alone.
+        within `radius` of their centre. The fit does not stop while that is large. `safe_share`
+        gives the share of a step of that reach that cannot lower the likelihood, and a gate's
+        `safeguarded` does all this for a multinomial. Least squares is exact, so a Gaussian's step
+        is left alone.
         """
         if self.variance is not None:
             return self, 0.0
@@ -394,7 +423,7 @@ class Regression(ShrinkingModel, LinearInCovariates):
         """Yield the tables of `summary`: one of the intercepts and coefficients, and any spread.
 
         `at` knows the names of the responses, the covariates and any components, and labels each
-        entry.
+        entry. `within` keeps a confidence interval in that range.
         """
         columns = at.columns(self)
         covariates = ["intercept", *at.names.of_covariates(self.coefficients.shape[-2])]
@@ -420,14 +449,18 @@ class _Effects(Domain):
         """Return the index that selects the entries of `values` that are not fixed.
 
         The index skips any offset's row, and the columns before `first`, which is 1 if there is a
-        reference.
+        reference. `constrain` moves those entries, and `free_count` counts them.
         """
         if self.offset is None:
             return ..., slice(self.first, None)
         return ..., np.delete(np.arange(values.shape[-2]), self.offset), slice(self.first, None)
 
     def check(self, name: str, values: np.ndarray) -> None:
-        """Raise unless the field `name` is finite, and any offset's row is 1 but in a reference."""
+        """Raise unless the field `name` is finite, and any offset's row is 1 but in a reference.
+
+        `values` is a user's array. `first` is the first column that is free, which is 1 if there is
+        a reference.
+        """
         super().check(name, values)
         if self.offset is not None:
             row = values[..., self.offset, self.first :]

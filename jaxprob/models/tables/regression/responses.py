@@ -102,7 +102,9 @@ class Response:
     def next_spread(self, spread: Array, means: Array, prior: RelativePrior | None) -> Array:
         """Return the next dispersion `(k, d)`, from the `means` `(k, d, terms)` of `spread_terms`.
 
-        Only responses with a dispersion have this. `Regression` finds a Gaussian's variance itself.
+        `spread` is the present dispersion. Any `prior` holds the dispersion of its imaginary rows,
+        and their number for each real row. Only responses with a dispersion have this. `Regression`
+        finds a Gaussian's variance itself.
         """
         raise NotImplementedError
 
@@ -219,7 +221,10 @@ class _NegativeBinomial(_Poisson):
     spread = "dispersion"
 
     def log_prob(self, y: Array, predicted: Array, spread: Any) -> Array:
-        """Return the log-probability of `y`, whose variance is `mean + spread * mean**2`."""
+        """Return the log-probability of `y`, whose variance is `mean + spread * mean**2`.
+
+        The shared formula takes the mean, and a size that is one over the dispersion `spread`.
+        """
         return densities.negative_binomial_log_prob(y, _rates(predicted), 1 / spread)
 
     def slopes(self, y: Array, predicted: Array, spread: Any) -> tuple[Array, Array]:
@@ -249,7 +254,9 @@ class _NegativeBinomial(_Poisson):
 
             step = slope / (max(bend, 0) + abs(slope))
 
-        `slope` is the mean first derivative, and `bend` is minus the second. There is no prior.
+        `slope` is the mean first derivative, and `bend` is minus the second. This response takes no
+        `prior`. The result stays within the bounds `_DISPERSIONS`, since counts that vary no more
+        than a Poisson's would send it to zero.
         """
         slope, bend = means[..., 0], -means[..., 1]
         step = ratio(slope, jnp.maximum(bend, 0) + lax.stop_gradient(abs(slope)))
@@ -313,10 +320,14 @@ class _Multinomial(_Poisson):
     support = Support.of_table(ValueSet("count", has_total=True))
 
     def distribution(self, predicted: Array, spread: Any) -> Model:
+        """Return the multinomial whose probabilities are the softmax of `predicted` `(..., d)`."""
         return Multinomial(jax.nn.softmax(predicted))
 
     def straightened(self, y: Array, offset: Array | float) -> Array:
-        """Return each count's share of its row's total, or NaN in a row with no counts."""
+        """Return each count's share of its row's total, or NaN in a row with no counts.
+
+        The shares put rows with different totals on one scale. The `offset` is ignored.
+        """
         return ratio(y, jnp.nansum(y, 1, keepdims=True), jnp.nan)
 
 
