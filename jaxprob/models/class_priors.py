@@ -74,15 +74,19 @@ class ClassPrior(ABC):
         """About the share `(m, k)` of the rows that each class has, without looking at any row."""
 
     def covariates(self) -> Support | None:
-        """Return the `Support` of the covariates that it takes, or `None`."""
+        """Describe the covariates that the prior reads, or return `None` if it reads none.
+
+        A mixture joins this `Support` with its components', and the user's covariates are checked
+        against the result.
+        """
         return None
 
     @abstractmethod
     def log_weights(self, covariates: Any, whitened: bool) -> tuple[Array, Any]:
         """Return the log-probabilities of the classes, and any `work` that `statistics` can reuse.
 
-        They are `(m, k, rows)`, or `(m, k, 1)` if they are the same for all rows. `whitened` is as
-        in `Form`.
+        They are `(m, k, rows)`, or `(m, k, 1)` if they are the same for all rows. `whitened` says
+        whether a fit has centred and whitened the `covariates`.
         """
 
     def statistics(self, work: Any, posterior: Array, weights: Array) -> Any:
@@ -98,7 +102,10 @@ class ClassPrior(ABC):
         """Return the next prior and its diagnostics, from the weight `(m, k)` of each class."""
 
     def recentred(self, statistics: Any, previous: Self) -> Any:
-        """Convert the `statistics` that moved `previous` here, as if taken under this prior."""
+        """Convert the `statistics` that moved `previous` here, as if taken under this prior.
+
+        By default they do not depend on the prior, and stay as they are.
+        """
         return statistics
 
     @abstractmethod
@@ -240,6 +247,7 @@ class Gate(ClassPrior):
 
     @property
     def linear(self) -> Linear:
+        """The log-odds as a `Linear` predictor, which evaluates them and changes their basis."""
         return Linear(self.intercept, self.coefficients)
 
     @property
@@ -262,6 +270,7 @@ class Gate(ClassPrior):
         return (normalize(self.intercept, -1)[0] + 1 / self.shape[-1]) / 2
 
     def covariates(self) -> Support:
+        """Describe the gate's `p` covariates, so that the user's can be read and checked."""
         return Support.of_covariates(self.coefficients.shape[-2])
 
     def log_weights(self, covariates: Array, whitened: bool) -> tuple[Array, tuple[Array, Array]]:
@@ -286,7 +295,8 @@ class Gate(ClassPrior):
         """Take one step of Newton's method on the log-odds of the classes after the first.
 
         The diagnostics say whether the covariates are collinear, or separate the classes.
-        `safeguarded` may shorten the step afterwards.
+        `statistics` holds the gradient, the curvature and the Gram matrix of the covariates. EM may
+        shorten the step afterwards, by `safeguarded`, until it is sure to raise the objective.
         """
         if self.shape[1] == 1:
             return self, Diagnostics()
@@ -305,8 +315,9 @@ class Gate(ClassPrior):
         """Shorten the step from `previous` to this gate until it is sure to raise the objective.
 
         Also return the *reach* of the whole step: the most that it changes the log-odds between two
-        classes, for covariates within `radius` of zero. This serves
-        `LinearInCovariates.with_safe_step`, and takes any leading axes.
+        classes, for covariates within `radius` of zero. `safe_share` gives the share of a step of
+        that reach that cannot lower the likelihood. EM does this after each M-step, and goes on
+        while the reach is large. It takes any leading axes.
         """
         step = self.linear.table - previous.linear.table
         low, high = Linear.of(step).bounds(radius)
@@ -317,7 +328,11 @@ class Gate(ClassPrior):
         return Gate(*Linear.of(table)), reach.max()
 
     def recentred(self, statistics: GateStatistics, previous: "Gate") -> GateStatistics:
-        """Move the gradient to this gate, to first order: subtract `curvature @ step` from it."""
+        """Return `statistics` that were taken under the gate `previous`, as if under this one.
+
+        Online EM needs that to average them over steps. The gradient is moved to first order, by
+        subtracting `curvature @ step`, where `step` leads from `previous` to this gate.
+        """
         step = (self.linear.table - previous.linear.table)[:, 1:].reshape(statistics.gradient.shape)
         fall = matmul(statistics.curvature, step[..., None])[..., 0]
         return statistics._replace(gradient=statistics.gradient - fall)
@@ -358,14 +373,19 @@ class LogOdds(Domain):
         return (change - (weights * change).sum(-1, keepdims=True)) * jnp.sqrt(weights)
 
     def free_count(self, values: Array) -> int:
-        """Count the free parameters in `values`: all its entries but those of class 0."""
+        """Count the free parameters in `values`: all its entries but those of class 0.
+
+        Criteria such as BIC use the count.
+        """
         return values.size - values.size // values.shape[-1]
 
 
 def _block_diagonal(blocks: Array) -> Array:
     """Set `blocks` `(m, classes, size, size)` along the diagonals of `m` square matrices.
 
-    The result is laid out as a gate's curvature is, with the parameters of each class in turn.
+    `Gate.m_step` sets a copy of the covariates' Gram matrix there for each class but the first. The
+    result is laid out as the gate's curvature is, with the parameters of each class in turn, so
+    that Newton's step can compare the two.
     """
     count, classes, size, _ = blocks.shape
     is_diagonal = jnp.eye(classes, dtype=blocks.dtype)[None, :, None, :, None]

@@ -52,13 +52,17 @@ class Block(NamedTuple):
     def parts(self) -> "Block":
         """The block with only the fields that may have an entry for each position of a sequence.
 
-        The weights and the labels, which have one number for each row, are left out.
+        The weights and the labels, which have one number for each row, are left out. The code in
+        `data/` decodes these three by their supports, and cuts long sequences in them.
         """
         return Block(self.values, self.covariates, self.states)
 
     @property
     def row_covariates(self) -> Array:
-        """The covariates as `(rows, p)`. A sequence gives those of its first position."""
+        """The covariates as `(rows, p)`. A sequence gives those of its first position.
+
+        A regression reads these, since it needs one vector of `p` covariates for each row.
+        """
         return by_row(self.covariates)
 
     def part(self, name: str) -> "Block":
@@ -77,10 +81,11 @@ def by_row(covariates: Array) -> Array:
 def covariates_of(*wanted: Support | None) -> Support | None:
     """Return one `Support` of covariates that serves several models, or `None` if none takes any.
 
-    A wrapper calls this with the `covariate_support` of each thing that it holds, since all read
-    the same covariates. The result has the offsets of them all, which are the covariates whose
-    coefficient is fixed at 1. It asks for covariates at each position of a sequence if any of them
-    does. This raises if they differ in their number of covariates.
+    A `Support` describes an array that a model takes, and its `columns` is `None` if their number
+    is left open. A wrapper calls this with the `covariate_support` of each thing that it holds,
+    since all read the same covariates. The result has the offsets of them all, which are the
+    covariates whose coefficient is fixed at 1. It asks for covariates at each position of a
+    sequence if any of them does. This raises if they differ in their number of covariates.
     """
     some = [support for support in wanted if support is not None]
     if len({support.columns for support in some} - {None}) > 1:
@@ -145,12 +150,15 @@ class Sample(NamedTuple):
 
     @property
     def values(self) -> Values:
-        """The values of the block."""
+        """The data of the sample's rows, from which a family makes its start."""
         return self.block.values
 
     @property
     def labels(self) -> Array | None:
-        """The labels `(rows,)` of the block, or `None`."""
+        """The known class `(rows,)` of each row, or -1, which a start's groups must respect.
+
+        It is `None` if the data has no labels.
+        """
         return self.block.labels
 
     def for_components(self, weights: Array) -> "Sample":

@@ -52,7 +52,11 @@ class LinearInCovariates(ABC):
 
     @abstractmethod
     def in_covariate_basis(self, basis: Basis, undo: bool) -> Self:
-        """Return the same model for covariates in `basis`, or with `undo` for the user's own."""
+        """Return the same model for covariates in `basis`, or with `undo` for the user's own.
+
+        A fit converts the coefficients in this way, so that float32 serves whatever the units of
+        the covariates. The model may have any leading axes, and leaves any inner models alone.
+        """
 
     def at_covariates(self, covariates: Array) -> "Model":
         """Return the model without covariates that this one is at one row `(p,)` of them.
@@ -92,7 +96,12 @@ class TakesPrior(ABC):
     @property
     @abstractmethod
     def covariance_prior(self) -> tuple[Array | None, Array | None]:
-        """The covariance of the imaginary rows, and their number. Either may be `None`."""
+        """The covariance of the imaginary rows, and their number. Either may be `None`.
+
+        They are the `target` and the `rows` that `with_covariance_prior` set, shaped as the model's
+        covariances and with a weight for each. Callers read them to hand the same prior to another
+        model or start.
+        """
 
     @abstractmethod
     def with_covariance_prior(self, target: Array | None, rows: Array | None) -> Self:
@@ -142,7 +151,7 @@ class HasFactors(ABC):
         """Return the factors `(k, rows, rank)` of a `block` `(rows, d)`, under a stack of `k`.
 
         They are the latent coordinates of each row, which the verb `transform` gives. `missing`
-        says whether the block may hold NaN.
+        says whether the block may hold NaN. `rank` is the number of factors.
         """
 
     @abstractmethod
@@ -160,8 +169,9 @@ class Anchorable(ABC):
     def anchored_to(self, reference: Self) -> "Model":
         """Return an `Adjusted` form of this model, which settles free choices as `reference` does.
 
-        For example, `rotate` then gives its factors the order and the signs of the reference's, so
-        that the results for nearby models can be compared entry by entry.
+        A *free choice* is one that leaves the distribution as it is. For example, the verb `rotate`
+        then gives this model's factors the order and the signs of the reference's, so that the
+        results for nearby models can be compared entry by entry.
         """
 
 
@@ -268,11 +278,17 @@ class HasContinuousStates(ABC):
 
     @abstractmethod
     def filtered_states(self, x: Array) -> "GaussianMarginals":
-        """Return the normal distribution of each position's hidden state, given `x` up to there."""
+        """Return the normal distribution of each position's hidden state, given `x` up to there.
+
+        `markov.filter` gives the user these means and covariances, for a state-space model.
+        """
 
     @abstractmethod
     def smoothed_states(self, x: Array) -> "GaussianMarginals":
-        """Return the normal distribution of each position's hidden state, given all of `x`."""
+        """Return the normal distribution of each position's hidden state, given all of `x`.
+
+        `markov.smooth` gives the user these means and covariances, for a state-space model.
+        """
 
 
 # The rest are capabilities of families.
@@ -290,7 +306,10 @@ class HasGroups(ABC):
     @property
     @abstractmethod
     def group_counts(self) -> tuple[int, int]:
-        """`(k, slots)`: its components, and their number once `select` has added spare ones."""
+        """The pair `(k, slots)`: the number of components, without and with any spare ones.
+
+        A start splits the rows into `k` groups, and holds them in arrays of `slots`.
+        """
 
     @abstractmethod
     def groupable_rows(self, sample: Sample) -> "Groupable":
@@ -329,7 +348,10 @@ class HasPriorOption:
 
     @property
     def has_shrinkable_covariance(self) -> bool:
-        """Whether the family's models have a covariance or variances that a prior can act on."""
+        """Whether the family's models have a covariance or variances that a prior can act on.
+
+        The search asks this of the family, since it makes its plans before any model exists.
+        """
         return True
 
 
@@ -340,7 +362,9 @@ class HasLags(ABC):
     def conditioned_on_lags(self, lags: int) -> "Family":
         """Return the family that takes `lags` positions as given, which are at least its own.
 
-        `select` uses it to score autoregressions of different orders on the same positions.
+        The likelihood of an autoregression conditions on the first positions of each sequence, and
+        does not score them. `select` uses this to score autoregressions of different orders on the
+        same positions.
         """
 
 

@@ -63,7 +63,8 @@ class Form(NamedTuple):
     def is_rough(self) -> bool:
         """Whether the pass only ranks the runs of a search, and so may ignore rare underflow.
 
-        An HMM then takes a cheaper form of its forward-backward recursion.
+        An HMM then takes a cheaper form of its forward-backward recursion. Only the passes of a
+        search set `lanes` above 0.
         """
         return self.lanes > 0
 
@@ -176,9 +177,11 @@ class EStep(ABC):
     def finish(self, statistics: Any) -> Any:
         """Convert the total statistics to what the M-step takes, which is the same for all forms.
 
-        In the result, the first axis of every array follows the stack, so that a search can cut it
-        up among its runs. A pass calls this once, after its last block. A subclass may override it,
-        to keep work that is linear in the statistics out of the loop. A wrapper must hand it on.
+        The sums of a fast `Form` may differ from those of the plain one until this has converted
+        them. In the result, the first axis of every array follows the stack, so that a search can
+        cut it up among its runs. A pass calls this once, after its last block. A subclass may
+        override it, to keep work that is linear in the statistics out of the loop. A wrapper must
+        hand it on.
 
         Args:
             statistics: the sum of the results of the method `statistics` over all the blocks.
@@ -216,8 +219,9 @@ class EStep(ABC):
         `sample` and the bootstrap call this once, and call the result for each block. A subclass
         may override it, if it draws sequences or has tables to prepare. The default gives `draw`.
 
-        A part whose support has `lags` cannot be drawn a position at a time, as an HMM asks. Its
-        sampler gives a *recipe* for each position, from which `unrolled` then makes the sequences.
+        A series with `lags`, whose positions depend on those before them, cannot be drawn at one
+        position alone, as an HMM asks of its emissions. Its sampler gives a *recipe* for each
+        position, from which `unrolled` then makes the sequences.
 
         Args:
             length: the length of the sequences to draw, or `None` for single rows or positions.
@@ -243,11 +247,13 @@ class EStep(ABC):
     def class_sampler(self, length: int | None) -> ClassSampler:
         """Return a function like that of `sampler`, which gives the rows and also their classes.
 
-        The classes are `(rows,)`, or `(rows, length)` for hidden states. `sample` calls this when
-        it is asked for them. A subclass must override it if its model has a `Model.class_count`.
+        That function takes a key, the index in the stack `(rows,)` of each row's model, and any
+        covariates. The classes are `(rows,)`, or `(rows, length)` for hidden states. `sample` calls
+        this when it is asked for them. A subclass must override it if its model has a
+        `Model.class_count`.
 
         Args:
-            length: as in `sampler`.
+            length: the length of the sequences to draw, or `None` for single rows.
         """
         raise NotImplementedError
 
@@ -285,7 +291,7 @@ class EStep(ABC):
         model has a `Model.class_count`.
 
         Args:
-            block: the rows, as in `infer`. The posterior takes any labels in it as given.
+            block: the rows. The posterior takes any known classes in its labels as given.
         """
         raise NotImplementedError
 
@@ -299,7 +305,7 @@ class EStep(ABC):
         its model has a `Model.class_count`.
 
         Args:
-            block: the rows, as in `infer`.
+            block: the rows, with any covariates and labels.
         """
         raise NotImplementedError
 
@@ -315,7 +321,10 @@ class EStep(ABC):
         return block.weights
 
     def _lacks(self, method: str, purpose: str) -> NotDefined:
-        """Return the error for an optional `method` that `purpose` needs and the class lacks."""
+        """Return the error for an optional `method` that `purpose` needs and the class lacks.
+
+        The defaults of those methods raise it, so that a user learns which one to define.
+        """
         return NotDefined(
             f"{purpose} needs the method `{method}`, which {type(self).__name__} lacks"
         )

@@ -122,6 +122,7 @@ class Family(HasOptions, Generic[M]):
             raise not_by_em(self)
         if type(self).start is Family.start:
             raise NotDefined(f"fitting needs the method `start`, which {self} does not define")
+        # A wholly missing row gets a finite stand-in and no weight.
         x, is_present = without_blank_rows(sample.values, self.data_support())
         weights = sample.weights * is_present[None]
         # Each of several groups borrows from all the rows, in proportion to its share of the
@@ -149,8 +150,8 @@ class Family(HasOptions, Generic[M]):
         group the rows outside that program. Other families should not.
 
         Args:
-            key: as in `block_start`.
-            sample: as in `block_start`, with `sample.weights` `(1, rows)`.
+            key: a JAX random key, which is the same for every restart.
+            sample: the rows, with `sample.weights` `(1, rows)` and the number of the restart.
         """
         return compiled_start(self.block_start, key, sample)
 
@@ -184,16 +185,17 @@ class Family(HasOptions, Generic[M]):
     def needs_column_ranges(self) -> bool:
         """Return whether its start reads `Sample.ranges`, which take a further pass over the data.
 
+        Those are the least and the greatest value of each column in all the data.
         `fitting/starts.py` asks the outermost family. A family may override this, as a mixture with
-        a class of noise does.
+        a uniform class of noise does, to bound that class.
         """
         return False
 
     def default_tolerance(self) -> float | None:
         """Return the default of the option `tol`, or `None` to use that of EM.
 
-        `fitting/options.py` calls this. A family whose own solver has another stopping rule may
-        override it, as `ica` does.
+        `tol` is the threshold of the rule by which a fit stops. `fitting/options.py` calls this. A
+        family whose own solver has another stopping rule may override it, as `ica` does.
         """
         return None
 
@@ -215,8 +217,10 @@ class Family(HasOptions, Generic[M]):
 def compiled_start(start: Callable[..., M], *args: Any) -> M:
     """Return the one model of the stack `start(*args)`, without the stack's axis.
 
-    A model that is too large is refused while this is traced, so before any memory is taken for it.
-    So is a model that reads covariates and is not `LinearInCovariates`.
+    `start` is a function such as `Family.block_start`, which here runs as one compiled program. A
+    model that is too large is refused while this is traced, so before any memory is taken for it.
+    So is a model that reads covariates and is not `LinearInCovariates`, since a fit could not
+    convert its coefficients back from whitened covariates.
     """
     model = start(*args)
     size = sum(leaf.size for leaf in jax.tree.leaves(model))

@@ -37,21 +37,31 @@ class Names(NamedTuple):
     covariates: list[Any]
 
     def of_columns(self, part: str | None, count: int) -> list[Any]:
-        """Name the `count` columns of that `part`, or raise if it has another number of names."""
+        """Name the `count` columns of that `part`, or raise if it has another number of names.
+
+        `part` is `None` unless the model is a part of a product. Columns that have no names get
+        their numbers.
+        """
         known = self.columns.get(part) or range(count)
         if len(known) != count:
             raise ValueError(f"the model has {count} column(s) where the names are {list(known)}")
         return list(known)
 
     def of_levels(self, column: Any, count: int) -> list[Any]:
-        """Name the `count` levels of that `column`, or raise if it has another number of names."""
+        """Name the `count` levels of that `column`, or raise if it has another number of names.
+
+        `column` is the name of a categorical column. Levels that have no names get their numbers.
+        """
         known = self.levels.get(column) or range(count)
         if len(known) != count:
             raise ValueError(f"the model has {count} levels of {column!r}, and the schema {known}")
         return list(known)
 
     def of_classes(self, count: int) -> list[Any]:
-        """Name `count` classes. Those that no label names get their numbers."""
+        """Name `count` classes. Those that no label names get their numbers.
+
+        The user's labels name the first classes, and a model may have more than they mention.
+        """
         return [*self.classes[:count], *range(len(self.classes), count)]
 
     def of_covariates(self, count: int) -> list[Any]:
@@ -99,7 +109,10 @@ class Place(NamedTuple):
     oblique: Any = None  # the `Oblique` rotation of the one factor model, if the user gave one
 
     def columns(self, model: Any) -> list[Any]:
-        """Name the columns of the data of `model`."""
+        """Name the columns of the data of `model`.
+
+        They are the names that the user's data has for this `part`, or else numbers.
+        """
         return self.names.of_columns(self.part, model.data_support().columns or 1)
 
     def levels(self, model: Any) -> list[list[Any]]:
@@ -113,7 +126,10 @@ class Place(NamedTuple):
         return list(range(count)) if self.classes else self.names.of_classes(count)
 
     def within(self, classes: list[Any]) -> "Place":
-        """Return the place of the components of a wrapper that has these `classes`."""
+        """Return the place of the components of a wrapper that has these `classes`.
+
+        `classes` lists their names. The arrays at the new place have one more leading axis.
+        """
         return self._replace(classes=(*self.classes, classes))
 
     def array(self, parameter: str, values: AnyArray, entries: list[tuple[Any, Any]]) -> NamedArray:
@@ -154,9 +170,10 @@ class Place(NamedTuple):
     def of_field(self, field: Declared, columns: list[Any]) -> NamedArray:
         """Return the `NamedArray` of any declared `field`, for the default `Model.summary_arrays`.
 
-        Its title is the field's name, and its constraint is the field's domain. An axis called
-        `"d"` is named by `columns`, and the others are numbered. The first axis gives each entry's
-        `name`, and the rest its `by`, as a tuple if there are several.
+        `field` holds the `name`, the `values`, the `domain` and the names of the last `axes` of one
+        array of a model. Its title is the field's name, and its constraint is the field's domain.
+        An axis called `"d"` is named by `columns`, and the others are numbered. The first axis
+        gives each entry's `name`, and the rest its `by`, as a tuple if there are several.
         """
         shape = field.values.shape[len(self.classes) :]
         axes: list[Any] = [
@@ -173,7 +190,8 @@ class Place(NamedTuple):
 def by_step(names: list[Any], steps: int | None) -> list[Any]:
     """Return names such as `"a at 0"` for a chain that has other parameters at each of its `steps`.
 
-    All the `names` of one step come before those of the next. `steps` is `None` if the chain does
-    not change with time, and the names are then left as they are.
+    `names` are those of its states or columns, and the result labels the entries of its parameters
+    in a summary. All the `names` of one step come before those of the next. `steps` is `None` if
+    the chain does not change with time, and the names are then left as they are.
     """
     return names if steps is None else [f"{name} at {t}" for t in range(steps) for name in names]

@@ -59,7 +59,8 @@ class Positions(NamedTuple):
         them.
         """
         lags = support.shape.lags or 0
-        # The last column marks where a sequence begins, which is not needed here.
+        # A window is a position's values and then its earlier ones, and all NaN if it is not
+        # scored. Its last column marks where a sequence begins, which is not needed here.
         windows = as_windows(values, lags)[..., :-1]
         is_scored = ~jnp.isnan(windows[..., 0])
         windows = jnp.where(is_scored[..., None], windows, _stand_in(support))
@@ -69,7 +70,8 @@ class Positions(NamedTuple):
     def weights(self, of_rows: Array) -> Array:
         """Return `(k, n)`: each scored position gets its row's weight in `of_rows` `(k, rows)`.
 
-        The other positions get zero.
+        The other positions get zero. `of_rows` is the weight that each component takes from each
+        row, and the result weighs the statistics of the positions.
         """
         return (of_rows[..., None] * self.is_scored[None]).reshape(len(of_rows), -1)
 
@@ -85,7 +87,11 @@ class LaggedEStep(EStep):
     """
 
     def __init__(self, model: Any) -> None:
-        """Hold the stack, and estimate how many numbers a row needs, which sizes the blocks."""
+        """Hold the stack, and estimate the memory of a row, by which blocks are sized.
+
+        `row_cost` is about how many numbers a row needs while it is worked on, and `entry_cost` how
+        many more it needs for each of its entries.
+        """
         self.model, self.support = model, model.data_support()
         components = len(jax.tree.leaves(model)[0])
         self.entry_cost = 4 * components * (1 + self.support.shape.lags)
@@ -104,20 +110,29 @@ class LaggedEStep(EStep):
         """
 
     def draw_next(self, key: Array, component: Array, earlier: Array) -> Array:
-        """Draw a position `(n, d)` of each `component` `(n,)`, after `earlier` `(n, lags, d)`."""
+        """Draw a position `(n, d)` of each `component` `(n,)`, after `earlier` `(n, lags, d)`.
+
+        `component` indexes the stack. `unrolled` calls this once for each position of the `n`
+        sequences that it draws. A subclass must override it if its model is to be sampled.
+        """
         raise NotDefined(f"drawing needs the method `draw_next`, which {type(self).__name__} lacks")
 
     def infer(self, block: Block) -> tuple[Array, Positions]:
-        """Return log-densities `(k, rows)`, summed over each row's scored positions, and those.
+        """Return each row's log-density `(k, rows)`, and the `Positions` of the block.
 
-        The `Positions` are what `statistics` later gets as `hidden`.
+        A row's log-density is the sum over its scored positions. `statistics` later gets the
+        positions as `hidden`.
         """
         positions = Positions.of(block.values, self.support)
         scores = self.score_positions(positions).reshape(-1, *positions.is_scored.shape)
         return long_sum(jnp.where(positions.is_scored[None], scores, 0)), positions
 
     def statistics(self, hidden: Positions, responsibilities: Array) -> Any:
-        """Sum over the positions from `infer`, under their rows' `responsibilities` `(k, rows)`."""
+        """Return the sufficient statistics for the M-step, summed over a block's scored positions.
+
+        `hidden` is the `Positions` that `infer` laid out. Each takes the weight that the components
+        take from its row, in `responsibilities` `(k, rows)`.
+        """
         return self.position_statistics(hidden, hidden.weights(responsibilities))
 
     def sampler(self, length: int | None) -> Sampler:
@@ -158,6 +173,9 @@ class LaggedEStep(EStep):
 
 
 def _stand_in(support: Support) -> float:
-    """Return a value that a model with this `support` can take: zero, if that lies within it."""
+    """Return a value that a model with this `support` can take: zero, if that lies within it.
+
+    It fills positions that are not scored or that lie before a sequence, so that no NaN arises.
+    """
     domain = support.values.domain
     return 0.0 if domain in ("real", "nonnegative") else DOMAINS[domain].stand_in

@@ -19,10 +19,11 @@ of an inner model have one more leading axis for each mixture or HMM around it. 
 A *part* is a named part of a product's data, or the whole of any other data.
 
 An `EStep` (`e_step.py`) works on blocks for a stack. Its `infer` gives the scores `(k, rows)`,
-which are log-densities, and the `hidden` values that its other methods take. Built with
-`INCOMPLETE`, it accepts NaN. `declared_fields` lists a model's fields as
-`(name, values, domain, axes)`, and the domain of a field that holds a model is a `Submodel`. A
-`Support` describes the data that a model takes.
+which are log-densities, and the `hidden` values that its other methods take. A `Form` says which
+implementation of it to build: `COMPLETE` for rows with no NaN, or `INCOMPLETE`, which accepts NaN.
+`hard` says what hard EM maximises over, and under `SOFT`, which is EM proper, that is nothing.
+`declared_fields` lists a model's fields as `(name, values, domain, axes)`, and the domain of a
+field that holds a model is a `Submodel`. A `Support` describes the data that a model takes.
 """
 
 import dataclasses
@@ -193,7 +194,8 @@ class Model(Parametric, KeepsTitles):
 
         An estimate that is not finite, or that breaks a constraint, counts as a collapse. It is
         dropped, and this model is returned in its place. The default `block_m_step` calls this,
-        with the arguments of `m_step`. `Univariate` overrides it, to judge each column apart.
+        with the weighted `means` of the rows' statistics and their total `weight`. `Univariate`
+        overrides it, to judge each column apart.
         """
         following = self.m_step(means, weight)
         old, new = (jax.tree.map(jnp.shape, values_of(each)) for each in (self, following))
@@ -311,8 +313,9 @@ class Model(Parametric, KeepsTitles):
     def lone_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
         """Return the `block_e_step` of a model that is not stacked, as that of a stack of one.
 
-        Solvers and verbs call this on the model that a user sees. The arguments are those of
-        `block_e_step`. A subclass should not override it.
+        Solvers and verbs call this on the model that a user sees. `form` chooses the
+        implementation, and `hard` what is maximised over and not integrated out. A subclass should
+        not override it.
         """
         return stack(self).block_e_step(form, hard)
 
@@ -323,7 +326,9 @@ class Model(Parametric, KeepsTitles):
         it on its components. A model at the block level must override it, unless EM does not fit
         that model. A component that got no weight should keep its parameters.
 
-        The default maps `m_step` over the components, and counts each that collapses as floored.
+        `Diagnostics` report faults of the new stack, which become the fit's status. The default
+        maps `m_step` over the components. One whose estimate is not finite or breaks a constraint
+        has *collapsed*: it keeps its parameters, and is counted as floored.
 
         Args:
             statistics: the sum of `EStep.statistics` over all the blocks, after `EStep.finish`.
@@ -359,9 +364,10 @@ class Model(Parametric, KeepsTitles):
     def weight_of_positions(self, statistics: Any) -> Array | None:
         """Return the size of the data as a scalar, or `None` to use the total weight of the rows.
 
-        `tol` is a gain for each unit of this size. A model of sequences may override the method, to
-        count positions and not whole sequences. The model is stacked, and `fitting/loop/em.py`
-        calls it. The default gives the first answer that an inner model has.
+        A fit stops when a step gains less than `tol` for each unit of this size. A model of
+        sequences may override the method, to count positions and not whole sequences. The model is
+        stacked, and `fitting/loop/em.py` calls it. The default gives the first answer that an inner
+        model has.
 
         Args:
             statistics: as `block_m_step` takes them. A wrapper's statistics hold those of each
@@ -397,8 +403,9 @@ class Model(Parametric, KeepsTitles):
         """Return the `Support` of the data that the model takes, or for a product a dict of them.
 
         The code in `data/` reads and checks the user's arrays by it. The model may have any leading
-        axes. The default describes a table by `support` and `takes_missing`, as wide as the
-        parameters' axis `"d"`, or one column wide. A model of any other data must override it.
+        axes. The default describes a table by the class's attributes `support`, which names the
+        range of its values, and `takes_missing`. It is as wide as the parameters' axis `"d"`, or
+        one column wide. A model of any other data must override it.
         """
         return self.support_of_rows(axis_sizes(self.declared_fields()).get("d", 1))
 
@@ -406,8 +413,9 @@ class Model(Parametric, KeepsTitles):
     def support_of_rows(cls, columns: int | None = None) -> Support:
         """Return the table that the attributes `support` and `takes_missing` describe.
 
-        The default `data_support` of a model and of its family both call this. A subclass should
-        not override it.
+        `support` names the range of the values, such as `"positive"`. Without `takes_missing`, a
+        row may be missing only as a whole. The default `data_support` of a model and of its family
+        both call this. A subclass should not override it.
 
         Args:
             columns: the width of the table, or `None` to leave it open, as a family does.
@@ -501,7 +509,10 @@ def _inner_stacks(model: Model) -> dict[str, Model]:
 
 
 def _by_name(statistics: Any) -> Mapping[str, Any]:
-    """Return a wrapper's statistics, which are a dict or a named tuple, as a dict."""
+    """Return a wrapper's statistics, which are a dict or a named tuple, as a dict.
+
+    The statistics of each inner model can then be looked up by the name of its field.
+    """
     return statistics if isinstance(statistics, dict) else statistics._asdict()
 
 
@@ -567,7 +578,10 @@ def map_models(function: Callable[..., Any], tree: Any, *others: Any, only: Any 
 
 
 def models_in(tree: Any, only: Any) -> list[Any]:
-    """List the models in `tree`, at any depth, that are instances of the class or protocol."""
+    """List the models in `tree`, at any depth, that are instances of the class `only`.
+
+    A verb asks this to learn whether any of the nested models has some capability.
+    """
     found: list[Any] = []
 
     def note(model: Model) -> Model:
@@ -597,7 +611,7 @@ def require_linear_in_covariates(model: M) -> M:
 
 
 def not_by_em(owner: object) -> ValueError:
-    """Return the error for a model or a family that was passed where only those of EM will do."""
+    """Return the error for a model or a family `owner` that was passed where EM is needed."""
     return ValueError(
         f"{type(owner).__name__} is not fitted by EM, so it takes no part in mixtures, products, "
         "streams, init, em or m_step: pass its family alone to fit"

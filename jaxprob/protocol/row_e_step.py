@@ -112,7 +112,10 @@ class RowEStep(EStep):
         return block, jnp.ones(len(block), bool)
 
     def infer(self, block: Block) -> tuple[Array, Array]:
-        """Map `log_density` over the components and the rows. A wholly missing row scores zero."""
+        """Map `log_density` over the components and the rows. A wholly missing row scores zero.
+
+        The second result is the `hidden` that the other methods take: the values, with any NaN.
+        """
         rows, is_present = self._present(block.values)
         scores = jax.vmap(lambda model: jax.vmap(model.log_density)(rows))(self.models)
         if scores.ndim != 2:
@@ -120,7 +123,11 @@ class RowEStep(EStep):
         return jnp.where(is_present[None], scores, 0), block.values
 
     def statistics(self, hidden: Array, responsibilities: Array) -> tuple[Array, Any]:
-        """Return each component's total weight `(k,)`, and its weighted sums of `statistics`."""
+        """Return each component's total weight `(k,)`, and its weighted sums of `statistics`.
+
+        A wholly missing row counts for nothing. `Model.block_m_step` divides the sums by the
+        weight, to get the means that the model's `m_step` takes.
+        """
         rows, is_present = self._present(hidden)
 
         # Statistics that do not depend on the component are found once, and summed by a product.
@@ -128,6 +135,7 @@ class RowEStep(EStep):
             """Return one component's total weight and its sums, under its `weights` `(rows,)`."""
 
             def total(terms: Array) -> Array:
+                """Sum one statistic `terms` `(rows, ...)` over the rows, under the weights."""
                 return einsum("r,r...->...", weights, terms.astype(weights.dtype))
 
             return weights.sum(), jax.tree.map(total, jax.vmap(model.statistics)(rows))
@@ -144,7 +152,11 @@ class RowEStep(EStep):
         return models, jax.random.split(key, len(component))
 
     def _inside(self, draws: Array) -> Array:
-        """Check the shape of `draws` `(rows, d)`, and undo any rounding out of the support."""
+        """Check the shape of `draws` `(rows, d)`, and undo any rounding out of the support.
+
+        They come from the model's own `draw` or `impute`. Rounding can put one just outside its
+        range, as when a positive value underflows to 0, and it would then not be valid data.
+        """
         if draws.shape[1:] != (self.support.shape.width,):
             raise ValueError(
                 f"a draw must have shape {(self.support.shape.width,)}, not {draws.shape[1:]}"
@@ -155,6 +167,11 @@ class RowEStep(EStep):
         return DOMAINS[self.support.values.domain].clip(draws)
 
     def draw(self, key: Array, component: Array, covariates: Array | None = None) -> Array:
+        """Return rows `(rows, d)`, each from the `draw` of its own component, for `sample`.
+
+        A model at the row level reads no `covariates`. `_inside` checks the draws, and clips any
+        that rounding put outside the support.
+        """
         require_method(self.models, "draw", "drawing rows")
         draws = jax.vmap(lambda model, row_key: model.draw(row_key))(*self._chosen(key, component))
         return self._inside(draws)

@@ -70,7 +70,10 @@ class ValueSet:
 
     @property
     def needs_integers(self) -> bool:
-        """Whether floats would round the levels. Blocks are then int32, and -1 is missing."""
+        """Whether there are so many levels that floats would round their codes.
+
+        Data of such levels reaches the model as int32, with -1 and not NaN for a missing value.
+        """
         return self.kind == "level" and int(np.max(self.levels)) > largest_exact_integer()
 
 
@@ -181,7 +184,11 @@ class Support:
 
     @classmethod
     def of_covariates(cls, count: int | None = None, offset: int | None = None) -> "Support":
-        """Describe covariates `(n, count)`. The one at the position `offset` is an offset."""
+        """Describe covariates `(n, count)`. The one at the position `offset` is an offset.
+
+        They are real numbers, and none may be missing. A model or a family returns this from
+        `covariate_support`.
+        """
         table = cls.of_table(REALS, count, complete_for="a model with covariates")
         return dataclasses.replace(table, offsets=() if offset is None else (offset,))
 
@@ -207,11 +214,18 @@ class Support:
         return is_plain and self.values.kind == "level"
 
     def with_values(self, **changes: Any) -> "Support":
-        """Return a copy in which these fields of `values` have changed."""
+        """Return a copy in which these fields of `values` have changed.
+
+        A model that wraps another uses it to adjust the inner support, as a hurdle does to allow
+        zeros.
+        """
         return dataclasses.replace(self, values=dataclasses.replace(self.values, **changes))
 
     def with_shape(self, **changes: Any) -> "Support":
-        """Return a copy in which these fields of `shape` have changed."""
+        """Return a copy in which these fields of `shape` have changed.
+
+        Callers use it to fix or open a size, or to record whether the data is sparse.
+        """
         return dataclasses.replace(self, shape=dataclasses.replace(self.shape, **changes))
 
     def emitted(self) -> "Support":
@@ -229,11 +243,17 @@ class Support:
         return dataclasses.replace(self, complete_for=self.complete_for or NO_MISSING)
 
     def is_offset(self, count: int) -> np.ndarray:
-        """Return `(count,)`: whether each of so many covariates is an offset."""
+        """Return `(count,)`: whether each of so many covariates is an offset.
+
+        A fit only centres those, where it whitens the others, and they may hold `-inf`.
+        """
         return np.isin(np.arange(count), self.offsets)
 
     def require_offsets(self, count: int) -> None:
-        """Raise if an offset lies beyond the `count` covariates that there are."""
+        """Raise if an offset lies beyond the `count` covariates that there are.
+
+        A family names its offset before the data is known, so the position is checked only later.
+        """
         if self.offsets and max(self.offsets) >= count:
             raise ValueError(
                 f"offset={max(self.offsets)} names no column: the covariates have {count}, "
@@ -246,7 +266,10 @@ Supports: TypeAlias = Support | dict[str, "Supports"]
 
 
 def _value_set(values: str | ValueSet) -> ValueSet:
-    """Return `values` as a `ValueSet`, if it was given as a name such as `"count"`."""
+    """Return `values` as a `ValueSet`, if it was given as a name such as `"count"`.
+
+    The constructors of `Support` call this, so that a model may pass them either.
+    """
     return values if isinstance(values, ValueSet) else ValueSet.named(values)
 
 

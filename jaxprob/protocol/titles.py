@@ -38,13 +38,19 @@ class KeepsTitles:
 
 
 def is_null(value: object) -> bool:
-    """Return whether a cell of a frame is empty: `None`, NaN, or pandas' `NA` or `NaT`."""
+    """Return whether a cell of a frame is empty: `None`, NaN, or pandas' `NA` or `NaT`.
+
+    `column_names` finds blank columns by it, and the readers of labels find the missing ones.
+    """
     is_itself = value == value  # `NA` gives `NA`, which is neither true nor false
     return value is None or not (is_itself is True or is_itself is np.True_)
 
 
 def is_dict_of_parts(x: object) -> TypeGuard[Mapping[Any, Any]]:
-    """Return whether `x` is the data of a product. SciPy's DOK matrix is a dict, but is not."""
+    """Return whether `x` is the data of a product. SciPy's DOK matrix is a dict, but is not.
+
+    A product's data is a dict with an array or a frame for each named part.
+    """
     return isinstance(x, Mapping) and not is_sparse_matrix(x)
 
 
@@ -100,7 +106,11 @@ def titles_of(model: Any) -> Titles:
 
 
 def _own_titles(holder: object) -> Titles:
-    """Return the titles that `holder` itself carries, which are none unless it is a model."""
+    """Return the titles that `holder` itself carries, which are none unless it is a model.
+
+    `titles_of` tries this on an object and then on its `.model`, and `titled` asks whether a copy
+    is needed.
+    """
     return dict(holder._titles) if isinstance(holder, KeepsTitles) else {}
 
 

@@ -23,7 +23,11 @@ _HOLDERS = {"model": "pass fit.model", "best": "pass its .best.model", "model_":
 
 
 def require_model(model: Any) -> Model:
-    """Return `model` if it is a `Model`, batched or not. Otherwise raise, with a hint."""
+    """Return `model` if it is a `Model`, batched or not. Otherwise raise, with a hint.
+
+    The hint is for a user who passed a result that holds a model, such as a `Fit`, or a family that
+    has yet to be fitted.
+    """
     if not isinstance(model, Model):
         hints = (hint for name, hint in _HOLDERS.items() if hasattr(model, name))
         hint = next(hints, "fit a family first")
@@ -70,7 +74,11 @@ def checked_family(family: Family[M]) -> Family[M]:
 
 
 def checked_em_family(family: Family[M]) -> Family[M]:
-    """Return `family` if EM fits it, and otherwise raise."""
+    """Return `family` if EM fits it, and otherwise raise.
+
+    Mixtures, products and the solvers of EM call this. A family such as `ica`, which has only a
+    solver of its own, is refused.
+    """
     if not checked_family(family).is_fitted_by_em:
         raise not_by_em(family)
     return family
@@ -79,8 +87,8 @@ def checked_em_family(family: Family[M]) -> Family[M]:
 def checked_origin(origin: Family[M] | M, restarts: int | None) -> Family[M] | M:
     """Check what a fit starts from: an EM family, or a model with an M-step and only one start.
 
-    Return the family, or the checked model. `restarts` is the number of starts that the user asked
-    for, or `None`.
+    `origin` is that family or model. Return the family, or the model as `checked_model` gives it.
+    `restarts` is the number of starts that the user asked for, or `None`.
     """
     if not isinstance(origin, Model):
         return checked_em_family(origin)

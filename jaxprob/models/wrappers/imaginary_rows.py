@@ -75,7 +75,8 @@ class ImaginaryRows(NamedTuple):
     def only_if(self, is_needed: Flag) -> "ImaginaryRows":
         """Return this prior if it is needed, and otherwise missing probes of no weight.
 
-        `is_needed` may be traced, so both results have the same structure.
+        A fitted model keeps the result, and `is_needed` says whether it would collapse without the
+        prior. That may be traced, so both results have the same structure.
         """
         zeros = jax.tree.map(namespace().zeros_like, self)
         return select(is_needed, self, zeros._replace(probes=zeros.probes + np.nan))
@@ -86,8 +87,9 @@ def probes_of(values: Array, support: Support, sample: Sample) -> Array:
 
     A fitted model may keep its probes, and must not disclose anybody's row when it is saved. So
     they hold only four means for each column, those of its quarters, in a fixed pattern. They say
-    nothing of which values occurred together. A sequence gives its first position. Extra zeros are
-    left out, since the part never sees them.
+    nothing of which values occurred together. A sequence gives its first position. `support`
+    describes the part's data. If it `may_be_zero`, as under a hurdle, the zeros are left out, since
+    the part never sees them. Directions and shares are normalised again at the end.
     """
     weights, values = sample.weights[0], by_row(values)
     values = jnp.where(values == 0, jnp.nan, values) if support.values.may_be_zero else values
@@ -121,14 +123,18 @@ def possible_probes(part: Model, probes: Array) -> Array:
 
 
 def scores_of(part: Model, probes: Array) -> Array:
-    """Return the log-densities `(..., probes)` under each component of `part`."""
+    """Return the log-densities `(..., probes)` under each component of `part`.
+
+    The search takes the `usual_scores` from these, and measures each component's cost by them.
+    """
     return _e_step(part).infer(Block(probes))[0].reshape(*component_axes(part), len(probes))
 
 
 def mean_losses(part: Model, probes: Array, usual_scores: Array) -> Array:
     """Return `(...)`: how many nats below `usual_scores` each component puts the average probe.
 
-    A probe's loss is capped, so that an impossible one stays finite. A mean gain counts as zero.
+    A probe's loss is capped, so that an impossible one stays finite. A mean gain counts as zero. A
+    component's cost under the prior is this loss times the weight of the probes.
     """
     scores = scores_of(part, probes)
     losses = jnp.fmin(jnp.broadcast_to(usual_scores, scores.shape) - scores, _WORST_LOSS)
@@ -136,12 +142,19 @@ def mean_losses(part: Model, probes: Array, usual_scores: Array) -> Array:
 
 
 def component_axes(part: Model) -> tuple[int, ...]:
-    """Return the sizes of the leading axes of `part`, which has one for each wrapper's classes."""
+    """Return the sizes of the leading axes of `part`, which has one for each wrapper's classes.
+
+    They are the `...` of this file's shapes: `(k,)` inside one mixture. Arrays with a value for
+    each component are given this shape.
+    """
     return part.declared_fields()[0].batch
 
 
 def _e_step(part: Model) -> EStep:
-    """Return the E-step of all the components of `part` as one stack, for probes with gaps."""
+    """Return the E-step of all the components of `part` as one stack, for probes with gaps.
+
+    It scores the probes and sums their statistics. `INCOMPLETE` builds it to accept NaN.
+    """
     return merge_axes(part, len(component_axes(part))).block_e_step(INCOMPLETE)
 
 
@@ -156,13 +169,19 @@ class _WithSums(Model):
     sums: Any
 
     def __post_init__(self) -> None:
-        """Leave the tuples in `sums` as they are. Other models take tuples for arrays."""
+        """Skip the base's conversion of tuples to arrays, which would destroy those in `sums`."""
 
     def data_support(self) -> Any:
+        """Describe the data of `part`, so that the wrappers around the stand-in see no change."""
         return self.part.data_support()
 
     def covariate_support(self) -> Support | None:
+        """Describe the covariates of `part`, so that the wrappers around it see no change."""
         return self.part.covariate_support()
 
     def block_m_step(self, statistics: Any) -> tuple[Any, Diagnostics]:
+        """Take the M-step of `part`, on the data's `statistics` plus those of the probes.
+
+        Return the next plain model, which has no `sums`, and the diagnostics of its faults.
+        """
         return self.part.block_m_step(jax.tree.map(jnp.add, statistics, self.sums))

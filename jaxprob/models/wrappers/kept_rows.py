@@ -5,8 +5,9 @@ collapses on a few real ones. They are the prior under which the search among st
 
 A Gaussian keeps the search's prior in fields of its own. A gamma or a user's model has no such
 fields, so the mixture or the HMM around it keeps the prior, in `imaginary_rows`. That is `None`, or
-a dict with an entry for each part of the data that has a prior. The key is the part's place among
-the `part_models`, as text, and the entry is a dict of these arrays:
+a dict with an entry for each part of the data that has a prior. A *part* is a named part of a
+product's data, or the whole of any other data, and `part_models` lists the innermost model of each.
+The key is the part's place in that list, as text, and the entry is a dict of these arrays:
 
     probes        (probes, d), with zeros for missing values
     is_present    (probes, d), as ones and zeros
@@ -45,7 +46,10 @@ class KeepsImaginaryRows(Model):
 
     @property
     def _inner(self) -> Model:
-        """The inner model: the components of a mixture, or the emissions of an HMM."""
+        """The inner model: the components of a mixture, or the emissions of an HMM.
+
+        The imaginary rows act on its parts. Each subclass overrides this, to name its own field.
+        """
         raise NotImplementedError
 
     def declared_fields(self) -> list[Declared]:
@@ -72,7 +76,12 @@ class KeepsImaginaryRows(Model):
             require_shape("the probes of imaginary_rows", arrays["probes"], batch, *shape)
 
     def inner_stack_for_m_step(self) -> Model:
-        """Return the components of all stacked models as one stack, whose M-step adds the rows."""
+        """Return the components of all stacked models as one stack, whose M-step adds the rows.
+
+        The M-step of a mixture or an HMM calls `block_m_step` on it. The axes `(m, k)` are merged
+        into one. `_under_rows` makes each part add the statistics of any probes to those of the
+        data.
+        """
         if self.imaginary_rows is None:
             return merge_axes(self._inner, 2)
         return merge_axes(jax.vmap(_under_rows)(self._inner, self.imaginary_rows)[0], 2)
@@ -112,10 +121,10 @@ def _under_rows(components: Model, kept: Mapping[str, Any]) -> tuple[Model, Arra
 
 
 def keeping_imaginary_rows(model: M, by_part: list[Any]) -> M:
-    """Return `model` with those priors of its parts that are `ImaginaryRows`, if any are.
+    """Return `model` with the search's imaginary rows stored in its field `imaginary_rows`.
 
-    `by_part` has a prior or `None` for each of the `part_models`. `fitting/shrinkage.py` calls
-    this.
+    `by_part` has a prior or `None` for each of the `part_models`. Only those that are
+    `ImaginaryRows` are stored here. `fitting/shrinkage.py` calls this when the search ends.
     """
     if not isinstance(model, KeepsImaginaryRows):
         # `select` wraps its mixtures in `Padded`, so look inside.
@@ -129,7 +138,10 @@ def keeping_imaginary_rows(model: M, by_part: list[Any]) -> M:
 
 
 def _as_arrays(prior: ImaginaryRows) -> dict[str, Array]:
-    """Return `prior` as the dict of finite arrays that the top of this file describes."""
+    """Return `prior` as an entry of `imaginary_rows`, for a fitted model to keep.
+
+    The NaN in its probes become zeros, and `is_present` records where they were.
+    """
     xp, is_present = namespace(), prior.probes == prior.probes
     return {
         "probes": xp.where(is_present, prior.probes, 0),
@@ -141,6 +153,9 @@ def _as_arrays(prior: ImaginaryRows) -> dict[str, Array]:
 
 
 def without_imaginary_rows(model: M) -> M:
-    """Return `model` with no imaginary rows at any depth, so that EM fits it without them."""
+    """Return `model` with no imaginary rows at any depth, so that EM fits it without them.
+
+    `fitting/priors.py` calls this when it takes the search's prior off a model.
+    """
     none = {"imaginary_rows": None}
     return map_models(lambda part: part.with_parameters(none), model, only=KeepsImaginaryRows)

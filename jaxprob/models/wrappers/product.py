@@ -9,7 +9,8 @@ starts. Each holds its like for every part, in `parts`. The methods override tho
 
 - `data_support` and `covariate_support` describe the data. All parts read the same covariates.
 - `block_e_step` prepares a *stack* of `k` components for blocks of rows. `form` says whether they
-  may hold NaN, and which arithmetic to use. `hard` says what hard EM maximises over.
+  may hold NaN, and which arithmetic to use. `hard` says what hard EM maximises over. The defaults,
+  `COMPLETE` and `SOFT`, mean no NaN and ordinary EM.
 - `infer` gives the log-densities, or *scores*, `(k, rows)`, and the `hidden` values that the other
   methods of the E-step need. `statistics` sums over a block under the `responsibilities`
   `(k, rows)`. `finish` converts the total for `block_m_step`, which gives the next stack.
@@ -47,12 +48,18 @@ Parts = dict[str, Any]
 
 
 def _total(terms: Iterable[Any]) -> Any:
-    """Add up `terms`. Unlike `sum` it does not start from 0, so it also serves `Diagnostics`."""
+    """Add up `terms`, which are the scores or the `Diagnostics` of the parts.
+
+    The built-in `sum` would start from 0, to which `Diagnostics` cannot be added.
+    """
     return functools.reduce(operator.add, terms)
 
 
 def _keys_for(key: Array, parts: Parts) -> dict[str, Array]:
-    """Split `key` into one for each part, in order of name, so the dict's order has no effect."""
+    """Split `key` into one for each part, in order of name, so the dict's order has no effect.
+
+    The parts then draw, or start, independently of each other.
+    """
     return dict(zip(sorted(parts), jax.random.split(key, len(parts)), strict=True))
 
 
@@ -90,11 +97,18 @@ class Product(Model, Alignable):
         return [Declared(name, part, Submodel(0), ()) for name, part in self.parts.items()]
 
     def with_parameters(self, parameters: Parts) -> "Product":
-        """Return a copy in which the parts that `parameters` names have those new models."""
+        """Return a copy in which the parts that `parameters` names have those new models.
+
+        The engine moves a model's parameters through this, and a product's fields are its parts.
+        """
         return Product(self.parts | parameters)
 
     def map_submodels(self, function: Callable[[Model, Any], Model], by_part: Parts) -> "Product":
-        """Return a copy with `function(model, its entry of by_part)` as the model of each part."""
+        """Return a copy with `function(model, its entry of by_part)` as the model of each part.
+
+        The engine hands each part its own setting in this way, such as a prior or the offsets that
+        centre its columns.
+        """
         return Product({name: function(part, by_part[name]) for name, part in self.parts.items()})
 
     def data_support(self) -> Parts:
@@ -104,9 +118,18 @@ class Product(Model, Alignable):
         return _ProductEStep(self.parts, form, hard)
 
     def covariate_support(self) -> Support | None:
+        """Describe the covariates that serve all the parts, or return `None` if none reads any.
+
+        `covariates_of` joins the parts' descriptions, and raises if their numbers of covariates
+        differ.
+        """
         return covariates_of(*(part.covariate_support() for part in self.parts.values()))
 
     def block_m_step(self, statistics: Parts) -> tuple["Product", Diagnostics]:
+        """Take each part's M-step on its own statistics, and join their `Diagnostics`.
+
+        Those report faults, such as a variance on its floor, and become the status of the fit.
+        """
         updates = {name: part.block_m_step(statistics[name]) for name, part in self.parts.items()}
         parts = {name: part for name, (part, _) in updates.items()}
         return Product(parts), _total(diagnostics for _, diagnostics in updates.values())
@@ -124,7 +147,11 @@ class Product(Model, Alignable):
         return Product({name: align(name, part) for name, part in self.parts.items()})
 
     def mean_vector(self) -> Array:
-        """Return the means of the parts side by side, in order of name."""
+        """Return the means of the parts side by side, in order of name.
+
+        The verb `mean` uses it. `mean_points` gives the mean of an angle as `E[exp(1j x)]`, so that
+        a mixture can average it.
+        """
         return jnp.concatenate([mean_points(self.parts[name]) for name in sorted(self.parts)])
 
     def covariance_matrix(self) -> Array:
@@ -133,7 +160,11 @@ class Product(Model, Alignable):
         return jax.scipy.linalg.block_diag(*blocks)
 
     def marginal(self, columns: Parts) -> "Product":
-        """Keep the parts that `columns` names, each with the columns that are given for it."""
+        """Keep the parts that `columns` names, each with the columns that are given for it.
+
+        The result is the marginal distribution of those columns, which are a tuple of indices for
+        each part.
+        """
         return Product({name: self.parts[name].marginal(kept) for name, kept in columns.items()})
 
     def condition(self, columns: Parts, values: Values, rest: Parts) -> "Product":
@@ -151,7 +182,11 @@ class Product(Model, Alignable):
         return Product({name: remainder(name) for name in rest})
 
     def log_tails(self, row: Any) -> Any:
-        """Return the log-probabilities below and above each entry of each part, for residuals."""
+        """Return the log-probabilities below and above each entry of each part, for residuals.
+
+        `row` is a dict with a `(d,)` for each part. `markov.residuals` checks an HMM's emissions by
+        the result.
+        """
         return {name: part.log_tails(row[name]) for name, part in self.parts.items()}
 
     def summary_arrays(self, at: Place) -> Iterator[NamedArray]:
@@ -271,6 +306,7 @@ class product(Family[Product]):
         return jnp.concatenate(features, 1)
 
     def covariate_support(self) -> Support | None:
+        """Describe the covariates that serve all the parts, or return `None` if none reads any."""
         return covariates_of(*(part.covariate_support() for _, part in self._parts))
 
     def block_start(self, key: Array, sample: Sample) -> Product:

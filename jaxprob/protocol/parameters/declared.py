@@ -46,7 +46,11 @@ class Declared(NamedTuple):
 
     @property
     def batch(self) -> tuple[int, ...]:
-        """The sizes of the leading axes of a field that holds an array."""
+        """The sizes of the leading axes of a field that holds an array.
+
+        They are `()` for a lone model, and `(k,)` for a stack. Callers learn from them how many
+        components a model holds.
+        """
         return self.values.shape[: self.values.ndim - len(self.axes)]
 
     def check_values(self) -> None:
@@ -74,6 +78,7 @@ def excess_of(total: Any, rounding: float = 1e-6) -> Any:
 
     The divisor is `total` where that is further than `rounding` from 1, and 1 elsewhere. It carries
     no gradient. A traced `total` cannot be seen to be right, so it always gives a divisor.
+    Probabilities that a user typed to a few decimals are normalised by it.
     """
     is_off = abs(total - 1) > rounding
     if not possibly(is_off.any()):
@@ -99,43 +104,71 @@ class Submodel(Domain):
         return merge_axes(model, 1 + self.leading_axes)
 
     def check(self, name: str, values: Any) -> None:
+        """Have the inner model `values` check its own fields. Its errors do not need `name`."""
         values.check_values()
 
     def constrain(self, free: Free, name: str, values: Any, unit: Array | float) -> Any:
-        """Move the inner model in its own units, with `name` before its parameters' names."""
+        """Return the inner model `values`, moved by the unconstrained parameters from `free`.
+
+        The field's `name` goes before the names of those parameters. `unit` is the step that a
+        parameter of 1 stands for. It is ignored, since the inner model has units of its own.
+        """
         return values.moved_by_free(within(free, name))
 
     def add(self, values: Any, change: Any) -> Any:
+        """Return the inner model `values`, with as much of `change` as its constraints allow.
+
+        Both are flattened into one stack for `moved_by`, and the result gets their axes back.
+        """
         return _shaped_like(self.stack_of(values).moved_by(self.stack_of(change)), values)
 
     def standardize(self, values: Any, change: Any) -> Any:
+        """Return `change` in the standard errors of the inner model `values`, to compare steps.
+
+        Both are flattened into one stack for the model's method, and the result gets their axes
+        back.
+        """
         return _shaped_like(
             self.stack_of(values).standardized_change(self.stack_of(change)), values
         )
 
     def free_count(self, values: Any) -> float:
+        """Count the free parameters in all the components of the inner model `values`, for BIC."""
         return self.stack_of(values).free_parameter_count()
 
 
 def merge_axes(tree: Any, count: int) -> Any:
-    """Return `tree` with the first `count` axes of each array merged into one."""
+    """Return `tree` with the first `count` axes of each array merged into one.
+
+    The components `(m, k)` of `m` mixtures thus become one stack of `m * k`, since a model's
+    methods for a stack take only one leading axis.
+    """
     return jax.tree.map(lambda a: a.reshape(math.prod(a.shape[:count]), *a.shape[count:]), tree)
 
 
 def split_axis(tree: Any, shape: tuple[int, ...]) -> Any:
-    """Undo `merge_axes`: reshape the first axis of each array to `shape`."""
+    """Return `tree` with the first axis of each array reshaped to `shape`.
+
+    This undoes `merge_axes`: one stack of `m * k` components becomes those of `m` mixtures again.
+    """
     return jax.tree.map(lambda array: array.reshape(*shape, *array.shape[1:]), tree)
 
 
 def _shaped_like(tree: Any, like: Any) -> Any:
-    """Reshape each array of `tree` as its match in `like`, which undoes `Submodel.stack_of`."""
+    """Reshape each array of `tree` as its match in `like`.
+
+    An inner model's methods take its leading axes flattened into one stack. This gives their result
+    the axes that the wrapper holds.
+    """
     return jax.tree.map(lambda array, other: array.reshape(other.shape), tree, like)
 
 
 def declared_fields(model: Any) -> list[Declared]:
     """Return a `Declared` for each field that is not static, but for optional ones that are `None`.
 
-    It raises if the model has no such field, or has a field that was declared with no domain.
+    It raises if the model has no such field, or has a field that was declared with no domain. A
+    static field is an option, and holds no parameters. A domain of `None` in the metadata marks a
+    field that holds a model, which gets a `Submodel`.
     """
     fields = [field for field in dataclasses.fields(model) if not field.metadata.get("static")]
     if bare := [field.name for field in fields if "domain" not in field.metadata] or not fields:
@@ -170,6 +203,7 @@ def axis_sizes(fields: Iterable[Declared]) -> dict[str | int, int]:
     """Return the size of each named axis, as the first array that has that axis gives it.
 
     Declared axes are matched to an array's last ones. An inner model has no shape, and gives none.
+    Shapes are checked against these sizes, and that of `"d"` is the width of the model's data.
     """
     sizes: dict[str | int, int] = {}
     for field in fields:

@@ -64,7 +64,11 @@ def parameter(
 
 
 def constant(constraint: str, *axes: str | int, default: Any = dataclasses.MISSING) -> Any:
-    """Declare an array that is checked as a `parameter` is, but is neither counted nor moved."""
+    """Declare an array that a model holds but that fitting does not estimate, such as a prior.
+
+    It is checked against its `constraint`, such as `"positive"`, and its `axes`. It is not counted
+    as a parameter, and no solver moves it. A `default` of `None` makes it optional.
+    """
     return parameter(Fixed(DOMAINS[constraint]), *axes, default=default)
 
 
@@ -81,8 +85,8 @@ def strength() -> Any:
 def _as_number(_: object, held: Any) -> Any:
     """Return what a `strength` field reads as, from the copies for each component that it holds.
 
-    That is one float if they are concrete and equal, and 0.0 for `None`. All else is shown as it
-    is.
+    A strength is a number that fitting uses, such as a pseudocount. It reads as one float if they
+    are concrete and equal, and 0.0 for `None`. All else is shown as it is.
     """
     if held is None:
         return 0.0
@@ -98,7 +102,8 @@ def _as_number(_: object, held: Any) -> Any:
 def probabilities(domain: Domain, *axes: str | int, of_logits: Callable[[Any], Any]) -> Any:
     """Declare probabilities, in place of which a model may hold its field `logits`.
 
-    The field then holds `None`, and reads as `of_logits(model)`.
+    `domain` is their constraint, and `axes` names their last axes. If the model is given logits,
+    this field holds `None`, and reads as `of_logits(model)`.
     """
 
     def shown(model: Any, held: Any) -> Any:
@@ -128,7 +133,7 @@ def kept_prior(*, default: None, kw_only: bool) -> Any:
     counts nor moves them, and the model checks them itself (`models/wrappers/kept_rows.py`). This
     is not `Fit.kept_prior`, in which a result holds the search's prior apart from its model.
 
-    The arguments go to `dataclasses.field`. Type checkers need to see them in the call.
+    `default` and `kw_only` go to `dataclasses.field`. Type checkers need to see them in the call.
     """
     metadata = {"domain": Fixed(DOMAINS["real"]), "axes": ()}
     return dataclasses.field(default=default, kw_only=kw_only, metadata=metadata)
@@ -143,7 +148,11 @@ def shown_as(show: Callable[[Any, Any], Any]) -> Any:
 
 
 def submodel(*axes: str, default: Any = dataclasses.MISSING) -> Any:
-    """Declare a field that holds one model, whose arrays have these further leading `axes`."""
+    """Declare a field that holds one inner model, as a mixture's `components` does.
+
+    The arrays of that model have the further leading `axes`, such as `"k"` for the components.
+    `default` goes to `dataclasses.field`.
+    """
     return dataclasses.field(default=default, metadata={"domain": None, "axes": axes})
 
 
@@ -165,7 +174,11 @@ def settle_arguments(model: Any) -> None:
 
 
 def held(node: Any) -> dict[str, Any]:
-    """Return the arguments that would rebuild a dataclass: its fields as held, and not as shown."""
+    """Return the arguments that would rebuild the dataclass `node`, for a copy with changes.
+
+    They are its fields as held, and not as shown. A model that holds logits thus keeps them, and
+    does not also pass the probabilities that it shows.
+    """
     return {field.name: vars(node)[field.name] for field in dataclasses.fields(node) if field.init}
 
 

@@ -55,8 +55,9 @@ class Parametric:
     def declared_fields(self) -> list[Declared]:
         """Return a `Declared` for each field of parameters, constants or inner models, in order.
 
-        All the methods below start from this list. The model may have any leading axes. A subclass
-        whose domains or axes depend on its options overrides this, with the help of `refined`.
+        A model's checks, count and moves all start from this list. The model may have any leading
+        axes. A subclass whose domains or axes depend on its options overrides this, and has
+        `refined` replace those that differ.
         """
         return declared_fields(self)
 
@@ -115,8 +116,10 @@ class Parametric:
         """Return `change` in units of the standard errors of one row with nothing hidden.
 
         Acceleration measures steps by it. A rough measure serves, if it is linear in `change`. The
-        default takes that of each domain, divides by `units`, and multiplies by the square root of
-        `row_information`. The model is stacked. A subclass may override this with a better measure.
+        default takes that of each domain, divides by `units`, which are the scales of the real
+        parameters, and multiplies by the square root of `row_information`, which is how much one
+        row tells of each field. The model is stacked. A subclass may override this with a better
+        measure.
 
         Args:
             change: a difference for each array, in the structure and the shapes of this model. The
@@ -155,7 +158,8 @@ class Parametric:
         """Return the valid model that some unconstrained parameters map to. Zeros give this one.
 
         `unconstrain`, `fit_gradient` and the standard errors work in those parameters. The model
-        may have any leading axes. A subclass may override this, to choose other coordinates.
+        may have any leading axes. A real parameter moves in steps of its `units`, which are about
+        one standard deviation. A subclass may override this, to choose other coordinates.
 
         Args:
             free: `free(name, shape)` gives the array of unconstrained parameters for a field.
@@ -200,15 +204,19 @@ def with_constants(model: _Model, source: _Model) -> _Model:
 
 
 def values_of(model: Parametric) -> dict[str, Any]:
-    """Return the values of the model's declared fields, by name."""
+    """Return the values of the model's declared fields, by name.
+
+    Callers use it to match the fields of two models, or those of a model and a change.
+    """
     return {field.name: field.values for field in model.declared_fields()}
 
 
 def _units(model: Parametric) -> Mapping[str, Array]:
     """Return the `units` of a model with any leading axes, each with as many axes as its parameter.
 
-    `units` sees one component, so it is mapped over the leading axes. No gradient passes through
-    it.
+    A *unit* is about one standard deviation of a real parameter, by which its steps are measured.
+    The method `units` sees one component, so it is mapped over the leading axes. No gradient passes
+    through it.
     """
     if not defines(type(model), "units"):
         return {}
@@ -224,5 +232,8 @@ def _units(model: Parametric) -> Mapping[str, Array]:
 
 
 def _times(scale: Array, array: Array) -> Array:
-    """Return `array * scale`, where the axes of `scale` are the first axes of `array`."""
+    """Return `array * scale`, where the axes of `scale` are the first axes of `array`.
+
+    `standardized_change` scales a field's change in this way, by a factor for each component.
+    """
     return array * jnp.expand_dims(scale, range(scale.ndim, array.ndim))

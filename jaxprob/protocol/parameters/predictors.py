@@ -92,7 +92,11 @@ class Linear(NamedTuple):
 
 
 def _turned(matrix: Array, coefficients: Array) -> Array:
-    """Return `matrix @ coefficients`, for `(p, p)` and `(..., p, m)`, to change their basis."""
+    """Return `matrix @ coefficients`, for `(p, p)` and `(..., p, m)`, to change their basis.
+
+    `Basis.matrix` takes whitened coefficients to the user's units, and `Basis.inverse` takes them
+    back.
+    """
     return einsum("ij,...jm->...im", matrix, coefficients)
 
 
@@ -136,7 +140,10 @@ def _best_rounding(whitened: Linear, basis: Basis) -> Array:
         return count + 1, jnp.where(is_better[..., None, :], trial, best), jnp.fmin(error, least)
 
     def goes_on(state: tuple[Array, Array, Array]) -> Array:
-        """Return whether nudges are left, and some output's error still exceeds its rounding."""
+        """Return whether nudges are left, and some output's error still exceeds its rounding.
+
+        `state` holds the number of trials, the best coefficients, and their errors `(..., m)`.
+        """
         return (state[0] < _ROUNDINGS) & (state[2] > resolution + 2 * eps * abs(level)).any()
 
     start = jnp.int32(0), nearest, jnp.full_like(level, jnp.inf)
@@ -144,14 +151,18 @@ def _best_rounding(whitened: Linear, basis: Basis) -> Array:
 
 
 def predictors(covariates: Array) -> Array:
-    """Return the design matrix `(1 + p, rows)`: ones, and then the columns of `(rows, p)`."""
+    """Return the design matrix `(1 + p, rows)` of `covariates` `(rows, p)`.
+
+    Its first row is ones, for the intercept, so that a `table` times it gives the outputs.
+    """
     return jnp.pad(covariates.T, ((1, 0), (0, 0)), constant_values=1)
 
 
 def weighted_gram(weights: Array, columns: Array) -> Array:
     """Return the Gram matrices `(..., 1 + p, 1 + p)` of `columns` under `weights` `(..., rows)`.
 
-    `columns` is the design matrix `(1 + p, rows)` that `predictors` gives.
+    `columns` is the design matrix `(1 + p, rows)` that `predictors` gives. A regression's M-step
+    solves with these, as the matrix of its normal equations or the curvature of its Newton step.
     """
     weighted = weights[..., None, :] * jnp.expand_dims(columns, range(weights.ndim - 1))
     return einsum("...ir,jr->...ij", weighted, columns)
@@ -160,8 +171,9 @@ def weighted_gram(weights: Array, columns: Array) -> Array:
 def diagnose(newton: Newton) -> Diagnostics:
     """Return the `Diagnostics` of a Newton step, from which a fit warns the user.
 
-    `COLLINEAR` is set if the covariates of any of its regressions are collinear. `SEPARATED` is set
-    if any likelihood is flat along some direction, as when the covariates separate the responses.
+    `newton` is the result of `newton_step` for a stack of regressions or gates. `COLLINEAR` is set
+    if the covariates of any of its regressions are collinear. `SEPARATED` is set if any likelihood
+    is flat along some direction, as when the covariates separate the responses.
     """
     flags = int(Status.COLLINEAR) * newton.is_collinear.any()
     return Diagnostics(flags=flags + int(Status.SEPARATED) * newton.is_separated.any())

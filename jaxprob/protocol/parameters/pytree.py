@@ -91,10 +91,18 @@ def _shown(name: str, show: Callable[[Any, Any], Any]) -> property:
 
 
 def stack(tree: _Tree) -> _Tree:
-    """Give every array a leading axis of length 1, which makes a lone model a stack of one."""
+    """Give every array a leading axis of length 1, which makes a lone model a stack of one.
+
+    A *stack* holds `k` components along that axis, and a model's E-step and M-step take only
+    stacks.
+    """
     return jax.tree.map(lambda array: array[None], tree)
 
 
 def unstack(tree: _Tree) -> _Tree:
-    """Undo `stack`."""
+    """Return the first entry of every array, which makes a stack of one a lone model again.
+
+    The E-step and the M-step work on *stacks*, whose arrays have a first axis of components. Users
+    see models and results without that axis.
+    """
     return jax.tree.map(lambda array: array[0], tree)

@@ -178,7 +178,10 @@ def explain(status: Array | int) -> str:
 
 
 def name_of(status: Array | int) -> str:
-    """Return the names of the bits of a concrete status, such as `"not converged, on floor"`."""
+    """Return the names of the bits of a concrete status, such as `"not converged, on floor"`.
+
+    It is the short form, for the title of a printed `Fit` and for the tables of `select`.
+    """
     return str(Status(int(status)).name).lower().replace("_", " ").replace("|", ", ")
 
 
@@ -203,7 +206,11 @@ def warn_about(
 
 
 def _shown_model(fit: "Fit", model: M) -> M:
-    """Return what `fit.model` reads as: the `model` that it holds, with any prior that it needs."""
+    """Return what `fit.model` reads as: the `model` that it holds, with any prior that it needs.
+
+    This is the getter of that field. `with_fields` puts the arrays of `fit.kept_prior` into the
+    model, if they are concrete and not zero.
+    """
     prior = fit.kept_prior
     return with_fields(model, prior) if prior and is_surely_used(prior) else model
 
@@ -253,7 +260,11 @@ class Fit(Generic[M]):
 
     @property
     def _plain_model(self) -> M:
-        """The model as the `Fit` holds it, without the `kept_prior`."""
+        """The model as the `Fit` holds it, without the `kept_prior`.
+
+        Its structure is the same whether or not the prior was needed. So code that checks or copies
+        a `Fit` reads this, and not `model`.
+        """
         return vars(self)["model"]
 
     @property
@@ -270,8 +281,9 @@ class Fit(Generic[M]):
     def _shaped_as_model(self, like_optimum: M) -> M:
         """Empty the prior's fields in `like_optimum`, unless `Fit.model` includes them too.
 
-        Standard errors and refits are found from `_optimum`, which under a trace has the prior.
-        This gives them the structure of the model that the user sees.
+        `like_optimum` is a tree of standard errors or of refits. It has the structure of
+        `_optimum`, the model that was maximised, which under a trace includes the prior. This gives
+        it the structure of the model that the user sees.
         """
         if not self.kept_prior or is_surely_used(self.kept_prior):
             return like_optimum
@@ -317,7 +329,10 @@ class Fit(Generic[M]):
         return figures
 
     def __repr__(self) -> str:
-        """Outline the status, the figures and the model. A batch gives a tally of its statuses."""
+        """Outline the status, the figures and the model. A batch gives a tally of its statuses.
+
+        A note follows if only one of several starts reached the optimum.
+        """
         title = "Fit"
         if is_readable(self.status):
             statuses, counts = np.unique(np.asarray(self.status), return_counts=True)
@@ -359,5 +374,5 @@ class Statistics:
         return jax.tree.map(operator.add, self, other)
 
     def __radd__(self, other: int) -> "Statistics":
-        # The built-in sum starts from 0.
+        """Return these statistics for `0 + self`, so that the built-in `sum` can add several."""
         return self if other == 0 else NotImplemented

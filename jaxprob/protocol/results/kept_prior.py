@@ -26,14 +26,20 @@ _Model = TypeVar("_Model")
 
 
 def prior_fields(model: Any, plain: Any) -> KeptPrior:
-    """Return the fields that `model` has and that are `None` in `plain`, its copy with no prior."""
+    """Return the fields that `model` has and that are `None` in `plain`, its copy with no prior.
+
+    They are the `KeptPrior` of `model`, which a `Fit` holds beside `plain`.
+    """
     places, structure = jax.tree.flatten_with_path(plain, is_leaf=lambda node: node is None)
     pairs = zip(places, structure.flatten_up_to(model), strict=True)  # type: ignore[attr-defined]
     return {keystr(path): own for (path, left), own in pairs if left is None and own is not None}
 
 
 def with_fields(model: _Model, fields: KeptPrior) -> _Model:
-    """Return `model` with the values that `fields` names. A value of `None` empties its field."""
+    """Return `model` with the values that `fields` names. A value of `None` empties its field.
+
+    `fields` maps paths to values, so this puts a `KeptPrior` back into a model, or takes it out.
+    """
 
     def is_field(path: Any, _: object) -> bool:
         """Stop at each field that `fields` names, even if it holds `None` or a whole dict."""
@@ -48,14 +54,25 @@ def with_fields(model: _Model, fields: KeptPrior) -> _Model:
 
 
 def is_surely_used(prior: KeptPrior) -> bool:
-    """Return whether `prior` can be read and is not zero. Of a batch, one such member is enough."""
+    """Return whether `prior` can be read and is not zero. Of a batch, one such member is enough.
+
+    `Fit.model` includes the prior only then.
+    """
     return any(map(_is_seen_to_be_nonzero, jax.tree.leaves(prior)))
 
 
 def is_surely_unused(prior: KeptPrior) -> bool:
-    """Return whether all of `prior` can be read, and is zero."""
+    """Return whether all of `prior` can be read, and is zero.
+
+    A verb that goes on from a fit may then leave the prior out. A traced prior is neither surely
+    used nor surely unused.
+    """
     return all(map(is_readable, jax.tree.leaves(prior))) and not is_surely_used(prior)
 
 
 def _is_seen_to_be_nonzero(leaf: Any) -> bool:
+    """Return whether `leaf`, an array of a prior, can be read and has an entry other than zero.
+
+    One such array shows that the prior is in use. A traced one shows nothing, and gives `False`.
+    """
     return is_readable(leaf) and bool(np.any(np.asarray(leaf)))

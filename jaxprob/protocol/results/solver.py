@@ -88,7 +88,11 @@ def closed_form(
 
 
 def _report(log_likelihood: Array, objective: Array, diagnostics: Diagnostics, *_: Any) -> Step:
-    """Return the `Step` of a closed form. It ignores the driver's arguments, and is optimal."""
+    """Return the one `Step` of a fit by a closed form, which ends the driver's run at once.
+
+    `closed_form` binds the three figures of the finished model to this, as the solver's `step`. The
+    iterate and the flag that the driver then passes are ignored.
+    """
     if not isinstance(objective, np.ndarray):
         # The driver's loop has no reverse mode, and the model does not pass through it.
         log_likelihood, objective = lax.stop_gradient((log_likelihood, objective))

@@ -18,9 +18,10 @@ Most methods override those of `Model` (`protocol/model.py`):
 - `declared_fields` lists the fields that the engine checks, counts and moves. `check_shapes` takes
   the leading axes `batch` that every array must have.
 - `block_e_step` prepares a stack for blocks of rows. `form.missing` says whether they may hold NaN,
-  and `hard` what hard EM maximises over. `block_m_step` gives the next stack and its diagnostics,
-  from the `MixtureStatistics`: the `counts` `(m, classes)`, which are the weight that each class
-  took, and the sums of the `prior` and of the `components`.
+  and `hard` what hard EM maximises over. The defaults, `COMPLETE` and `SOFT`, mean no NaN and
+  ordinary EM. `block_m_step` gives the next stack and the diagnostics of its faults, from the
+  `MixtureStatistics`: the `counts` `(m, classes)`, which are the weight that each class took, and
+  the sums of the `prior` and of the `components`.
 """
 
 from collections.abc import Callable, Iterator
@@ -64,7 +65,11 @@ class MixtureBase(KeepsImaginaryRows, Alignable):
 
     @property
     def _prior(self) -> ClassPrior:
-        """The model of the class, built from the subclass's own fields."""
+        """The `ClassPrior`, which each subclass builds from its own weights or gate.
+
+        The E-step and the M-step work through it, so they are written once for all kinds of
+        mixture.
+        """
         raise NotImplementedError
 
     @property
@@ -73,10 +78,15 @@ class MixtureBase(KeepsImaginaryRows, Alignable):
 
     @property
     def noise_box(self) -> Box:
+        """The bounds of the noise with the data's support, which give its density and moments.
+
+        The mixture must have a class of noise.
+        """
         return Box(self.data_support(), self.low, self.high)
 
     @property
     def _inner(self) -> Model:
+        """The components, under the name by which the base class adds imaginary rows to them."""
         return self.components
 
     @property
@@ -98,14 +108,19 @@ class MixtureBase(KeepsImaginaryRows, Alignable):
 
     @property
     def _component_count(self) -> int:
-        """The number `k` of components of one mixture. The noise is not among them."""
+        """The number `k` of components of one mixture. The noise is not among them.
+
+        The prior has an entry for each class, so callers cut its arrays at this number to match the
+        components.
+        """
         return self.class_count() - self.has_noise_class
 
     def declared_fields(self) -> list[Declared]:
-        """Leave out the bounds of the noise, which `Box` checks, since a product's are dicts.
+        """List the fields that the engine checks, counts and moves, without `low` and `high`.
 
-        With noise, the axis `"k"` of the prior is one longer than that of the components. So the
-        components, which are the last field, get their size as a number.
+        `Box` checks those bounds instead, since a product's are dicts. With noise, the axis `"k"`
+        of the prior is one longer than that of the components. So the components, which are the
+        last field, get their size as a number.
         """
         fields = [field for field in super().declared_fields() if field.name not in ("low", "high")]
         if self.has_noise_class and self._prior.shape:
@@ -135,10 +150,19 @@ class MixtureBase(KeepsImaginaryRows, Alignable):
         return self._prior.shape[-1]
 
     def covariate_support(self) -> Support | None:
+        """Describe the covariates that the components and any gate share, or return `None`.
+
+        `covariates_of` joins the two descriptions, and raises if their numbers of covariates
+        differ.
+        """
         return covariates_of(self.components.covariate_support(), self._prior.covariates())
 
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
-        """Wrap the E-step of the flattened components in any noise, and then in the class prior."""
+        """Wrap the E-step of the flattened components in any noise, and then in the class prior.
+
+        `WithUniform` adds the noise as one more class, and `MixtureEStep` weighs the classes by the
+        prior. Under `hard.missing`, a missing value is set to its mode and not integrated out.
+        """
         inner = self.component_stack.block_e_step(form, hard)
         if self.has_noise_class:
             # Hard EM may treat missing values as observed. The noise must then score them too.
@@ -200,14 +224,19 @@ class MixtureBase(KeepsImaginaryRows, Alignable):
         return super().free_parameter_count() + self.has_noise_class * self._prior.shape[0]
 
     def marginal(self, columns: Any) -> Self:
-        """Return the mixture over `columns` alone: a tuple of indices, or for a product a dict."""
+        """Return the mixture over `columns` alone: a tuple of indices, or for a product a dict.
+
+        Each component is marginalised, any noise is cut to those columns, and the class prior
+        stays.
+        """
         return self.map_to_columns(columns, lambda component: component.marginal(columns))
 
     def map_to_columns(self, columns: Any, function: Callable[[Model], Model]) -> Self:
         """Return the mixture over `columns` whose components are `function` of each of these.
 
-        Any noise is cut to those columns. Imaginary rows have the old columns, so they are dropped.
-        The mixture is not stacked.
+        `function` marginalises or conditions one component, and `columns` indexes the columns that
+        it leaves. Any noise is cut to those columns. Imaginary rows have the old columns, so they
+        are dropped. The mixture is not stacked.
         """
         changes = {"components": jax.vmap(function)(self.components), "imaginary_rows": None}
         if self.has_noise_class:
@@ -227,8 +256,9 @@ class MixtureBase(KeepsImaginaryRows, Alignable):
 
         Component `order[i]` takes the place `i`. The pairing is the one in which partners share
         most of the posterior weight of the rows of `sample`. Without a sample, the order is kept.
-        Each component is then aligned with its partner, on the rows that the partner takes. Any
-        noise stays last. Neither mixture is stacked.
+        Whatever is arbitrary within a component, such as a rotation, is then aligned with its
+        partner, on the rows that the partner takes. Any noise stays last. Neither mixture is
+        stacked.
         """
 
         def align(component: Model, other: Model, weights: Any) -> Model:
@@ -254,6 +284,7 @@ class MixtureBase(KeepsImaginaryRows, Alignable):
         """Return the mixture of the `components` with these indices. It is not stacked.
 
         `classes` indexes the prior. It is the same as `components`, followed by any class of noise.
+        Alignment reorders a mixture by this, and `select` drops its spare components.
         """
         chosen = jax.tree.map(lambda array: array[components], self.components)
         return self.with_parameters(vars(self._prior.selected(classes)) | {"components": chosen})
@@ -279,5 +310,8 @@ class MixtureBase(KeepsImaginaryRows, Alignable):
 
 
 def has_noise(model: Model) -> bool:
-    """Return whether `model` is a mixture whose last class is noise."""
+    """Return whether `model` is a mixture whose last class is noise.
+
+    `select` and the plots ask this, so that they do not treat the noise as a cluster.
+    """
     return isinstance(model, MixtureBase) and model.has_noise_class

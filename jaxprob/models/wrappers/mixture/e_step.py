@@ -79,7 +79,9 @@ class MixtureEStep(ClassEStep):
         The joint score of a class is its log-weight plus its component's score. A row's score is
         the log-sum-exp of those, and its posterior is their softmax. Under `hard.components` they
         are the maximum and its indicator. A label rules out all the other classes, so a labelled
-        row scores `log p(x, label)`.
+        row scores `log p(x, label)`. `form.whitened` says whether a fit has whitened the
+        covariates, so that a gate needs no extra precision. Under annealing, `_narrowed` first
+        scales each row's joint scores down, to a standard deviation of at most `spreads`.
         """
         labels = block.labels
         log_weights, work = self.prior.log_weights(block.covariates, self.form.whitened)
@@ -124,7 +126,10 @@ class MixtureEStep(ClassEStep):
         return shares.reshape(self.mixtures * self.classes, -1)
 
     def statistics(self, hidden: _Hidden, responsibilities: Array) -> MixtureStatistics:
-        """Return the weight that each class took, and the sums of the prior and the components."""
+        """Return the weight that each class took, and the sums of the prior and the components.
+
+        The components' sums are taken under each row's responsibility times its posterior.
+        """
         of_classes = self._class_responsibilities(hidden, responsibilities)
         return MixtureStatistics(
             counts=of_classes.sum(1).reshape(self.mixtures, self.classes),
@@ -154,7 +159,10 @@ class MixtureEStep(ClassEStep):
         return inner(row_key, component * self.classes + choice, covariates), choice
 
     def fill(self, hidden: _Hidden, responsibilities: Array) -> Values:
-        """Let the classes fill each row, each with a share that follows its posterior."""
+        """Let the classes fill each row, each with a share that follows its posterior.
+
+        The result is the rows with the best guess for each missing value.
+        """
         return self.inner.fill(
             hidden.components, self._class_responsibilities(hidden, responsibilities)
         )
@@ -168,9 +176,10 @@ class MixtureEStep(ClassEStep):
 
 
 def _narrowed(joint: Array, spreads: Array) -> Array:
-    """Scale down the scores `(mixtures, classes, rows)` of each row, for annealing.
+    """Scale down each row's `joint` scores `(mixtures, classes, rows)`, for annealing.
 
-    Their standard deviation over the possible classes is then at most `spreads` `(mixtures,)`.
+    A joint score is a class's log-weight plus its component's score. Their standard deviation over
+    the possible classes is then at most `spreads` `(mixtures,)`, so the posterior is flatter.
     """
     is_possible = joint > -jnp.inf
     deviations = jnp.where(is_possible, joint, 0).std(1, keepdims=True, where=is_possible)

@@ -73,6 +73,11 @@ class mixture(Family[Any], HasGroups):
     noise: bool = False
 
     def __post_init__(self) -> None:
+        """Check the options, that EM fits the inner family, and that any noise suits its data.
+
+        A uniform class of noise needs a box of columns, which sequences, directions and shares
+        lack.
+        """
         checked_em_family(self.family)
         object.__setattr__(self, "k", whole_number("k", self.k, 1))
         one_of("gating", self.gating, (False, True))
@@ -85,6 +90,10 @@ class mixture(Family[Any], HasGroups):
         return f"mixture(family={self.family!r}, k={self.k}{options})"
 
     def covariate_support(self) -> Support | None:
+        """Describe the covariates that the inner family and any gate share, or return `None`.
+
+        A gate takes any number of them. `covariates_of` joins the two descriptions.
+        """
         of_gate = Support.of_covariates() if self.gating else None
         return covariates_of(self.family.covariate_support(), of_gate)
 
@@ -105,22 +114,34 @@ class mixture(Family[Any], HasGroups):
     def keeps_all_rows(self, values: Values, count: int) -> Any:
         """Return whether the components would hold all `count` rows of the data, as a KDE does.
 
-        `values` holds some of the rows, of which only the shapes matter.
+        `values` holds some of the rows, of which only the shapes matter. A fit then gives all the
+        rows to the start, and not only a sample.
         """
         return self.family.keeps_all_rows(values, count)
 
     @property
     def start_features(self) -> Callable[..., Array]:  # type: ignore[override]
-        """The inner family's function from a block and its weights to features `(rows, f)`."""
+        """The inner family's function from a block and its weights to features `(rows, f)`.
+
+        A mixture that is itself a component has its rows grouped by k-means on these.
+        """
         return self.family.start_features
 
     @property
     def group_counts(self) -> tuple[int, int]:
-        """The pair `(k, slots)`, which are equal since this family has no spare components."""
+        """The pair `(k, slots)`, which are equal since this family has no spare components.
+
+        A start splits the rows into `k` groups, and holds them in arrays of `slots`.
+        """
         return self.k, self.k
 
     def groupable_rows(self, sample: Sample) -> Groupable:
-        """Return the rows with the inner family's features. Rows taken for noise get no weight."""
+        """Return the rows with the inner family's features. Rows taken for noise get no weight.
+
+        A start, or the search among starts, splits the result into groups. `_dense_weights` takes a
+        row for noise if it is labelled so or lies isolated, since it could otherwise seize a
+        component.
+        """
         weights = sample.weights
         if self.noise:
             weights = _dense_weights(self.start_features, sample, np.int32(self.k))
@@ -130,7 +151,11 @@ class mixture(Family[Any], HasGroups):
         return Groupable(sample, weights, features)
 
     def block_start(self, key: Array, sample: Sample) -> MixtureBase:
-        """Group the rows under each row of `sample.weights`, and start a mixture from each."""
+        """Return a stack of first mixtures, one for each row of `sample.weights`.
+
+        The sample's rows are split into groups under each of those. `_from_groups` then starts a
+        component from each group, and adds any gate and noise.
+        """
         members = self.groupable_rows(sample).groups(key, *self.group_counts)
         options = np.int32(self.k), self.gating, self.noise
         return _from_groups(self.family, key, sample, members, *options)
@@ -183,7 +208,8 @@ def _from_groups(
     """Return stacked mixtures of the class that `gating` and `noise` call for.
 
     `members` `(mixtures, slots, rows)` is the weight of each row in each group, and `family` starts
-    a component from each group. A gate begins at the groups' shares, with slopes of zero.
+    a component from each group. The first `k` groups are in use, and any others are spare. A gate
+    begins at the groups' shares, with slopes of zero.
     """
     model = start_from_groups(family, key, sample._replace(ranges=None), members, k)
     model = _with_noise(model, sample, members) if noise else model
@@ -197,8 +223,8 @@ def _with_noise(plain: Mixture, sample: Sample, members: Array) -> Mixture:
     """Add a class of noise to the stacked mixtures `plain`.
 
     It starts with the share of the weight that no group in `members` took, but with at least
-    `_START_SMOOTHING` and at most a half. Its bounds come from the ranges of all the data if the
-    sample has those, and otherwise from the sample's own rows.
+    `_START_SMOOTHING`, so that it is not empty, and at most a half. Its bounds come from the ranges
+    of all the data if the sample has those, and otherwise from the sample's own rows.
     """
     kept = ratio(members.sum((1, 2)), sample.weights.sum(1))[:, None]
     kept = jnp.clip(kept, 0.5, 1 - _START_SMOOTHING)

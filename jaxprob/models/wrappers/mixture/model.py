@@ -71,10 +71,14 @@ class Mixture(MixtureBase):
 
     @property
     def _prior(self) -> ClassPrior:
+        """The weights or the logits as a `ClassPrior`, through which the E-step and M-step work."""
         return ConstantWeights(self.weights) if self.logits is None else ConstantLogits(self.logits)
 
     def with_weights(self, weights: Any) -> Self:
-        """Return a copy with these `weights`, in place of its own weights or logits."""
+        """Return a copy with these `weights`, in place of its own weights or logits.
+
+        `condition` puts the posterior there. `weights` is `(classes,)`.
+        """
         return self.with_parameters({"weights": weights, "logits": None})
 
     def mean_vector(self) -> Array:
@@ -103,28 +107,40 @@ class Mixture(MixtureBase):
         return others.with_weights(posterior)
 
     def _class_means(self) -> Array:
-        """Return the mean `(classes, d)` of each class, with any angles as complex numbers."""
+        """Return the mean `(classes, d)` of each class, with any angles as complex numbers.
+
+        The mixture's mean and covariance are made from these. The noise's comes last, if there is
+        any.
+        """
         means = jax.vmap(mean_points)(self.components)
         return (
             jnp.concatenate([means, self.noise_box.mean()[None]]) if self.has_noise_class else means
         )
 
     def _average(self, of_classes: Array) -> Array:
-        """Average `(classes, ...)` under the weights. A class of no weight may hold NaN or inf."""
+        """Average a moment `(classes, ...)` of each class under the weights, to give the mixture's.
+
+        A class of no weight adds nothing, even if its moment is NaN or infinite.
+        """
         weights = jnp.expand_dims(self.weights, range(1, of_classes.ndim))
         return (weights * jnp.where(weights > 0, of_classes, 0)).sum(0)
 
     def log_tails(self, row: Any) -> Any:
         """Return the log-probabilities `(d,)` below and above each entry of `row`, for residuals.
 
-        They mix those of the components. A class of noise has none, so the base class then raises.
+        `markov.residuals` checks an HMM's emissions by them. They mix those of the components. A
+        class of noise has none, so the base class then raises.
         """
         if self.has_noise_class:
             return super().log_tails(row)
         return mixed(self.weights, jax.vmap(lambda one: one.log_tails(row))(self.components))
 
     def _summary_of_weights(self, at: Place) -> Iterator[NamedArray]:
-        """Yield the weights for `summary`, named by `at`, with intervals kept between 0 and 1."""
+        """Yield the weights as one table for `summary`, with intervals kept between 0 and 1.
+
+        `at` is the `Place` that knows the names of the classes. `summary_arrays` lists this table
+        before those of the components.
+        """
         yield at.table("weight", self.weights).within("unit")
 
 
@@ -175,6 +191,7 @@ class GatedMixture(MixtureBase, LinearInCovariates):
 
     @property
     def _prior(self) -> Gate:
+        """The gate's arrays as a `ClassPrior`, through which the E-step and the M-step work."""
         return Gate(self.intercept, self.coefficients)
 
     def declared_fields(self) -> list[Declared]:
@@ -188,12 +205,18 @@ class GatedMixture(MixtureBase, LinearInCovariates):
     def in_covariate_basis(self, basis: Basis, undo: bool) -> Self:
         """Convert the gate to the whitened covariates of `basis`, or with `undo` to the user's own.
 
-        A fit works on whitened ones. The caller converts any coefficients of the components.
+        `basis` holds the centre and the matrix that whiten them. A fit works on whitened ones, so
+        that float32 serves whatever their units. The caller converts any coefficients of the
+        components.
         """
         return self.with_parameters(self._prior.linear.in_basis(basis, undo)._asdict())
 
     def at_covariates(self, covariates: Array) -> Mixture:
-        """Return the mixture with the gate's weights at one row `(p,)` of covariates."""
+        """Return the mixture with the gate's weights at one row `(p,)` of covariates.
+
+        Verbs that need constant weights, such as those of moments, call this. The components are
+        left as they are.
+        """
         weights = normalize(self._prior.linear.at(covariates), -1)[0]
         if self.has_noise_class:
             return NoisyMixture(weights, self.components, self.low, self.high)
@@ -210,7 +233,11 @@ class GatedMixture(MixtureBase, LinearInCovariates):
         return self.with_parameters(vars(gate)), reach
 
     def _summary_of_weights(self, at: Place) -> Iterator[NamedArray]:
-        """Yield the gate's intercepts and then its coefficients for `summary`, named by `at`."""
+        """Yield the gate's intercepts and then its coefficients, as named tables for `summary`.
+
+        `at` is the `Place` that knows the names of the classes and the covariates. `summary_arrays`
+        lists these tables before those of the components.
+        """
         yield at.table("log-odds", self.intercept, ["intercept"])
         covariates = at.names.of_covariates(self.coefficients.shape[-2])
         yield at.table("log-odds", self.coefficients.mT, covariates)

@@ -48,7 +48,11 @@ class Box(NamedTuple):
     high: Any  # (..., d)
 
     def check(self, batch: tuple[int, ...]) -> None:
-        """Raise unless the bounds of each part have the shape `(*batch, d)`."""
+        """Raise unless the bounds of each part have the shape `(*batch, d)`.
+
+        `batch` is the leading axes of the mixture, which are `()` as users hold it. A mixture calls
+        this when it checks its own shapes.
+        """
 
         def check_part(support: Support, low: Array, high: Array) -> None:
             require_shape("low", low, batch, support.shape.width or "d")
@@ -63,7 +67,8 @@ class Box(NamedTuple):
     def marginal(self, columns: Any) -> "Box":
         """Return the box of some `columns`: a tuple of indices, or for a product a dict of those.
 
-        Callers take only its bounds, so its `supports` are `None`.
+        The marginal of a mixture has this box for its noise. Callers take only its bounds, so its
+        `supports` are `None`.
         """
 
         def cut(bound: Any, chosen: Any) -> Any:
@@ -75,13 +80,18 @@ class Box(NamedTuple):
         return Box(None, cut(self.low, columns), cut(self.high, columns))
 
     def mean(self) -> Array:
-        """Return the mean `(d,)` of the noise, with the parts side by side in order of name."""
+        """Return the mean `(d,)` of the noise, with the parts side by side in order of name.
+
+        A mixture averages it with its components' means. `_middle` gives the middle of one part's
+        bounds, or 0 for angles.
+        """
         return jnp.concatenate(jax.tree.leaves(jax.tree.map(_middle, *self)), -1)
 
     def covariance(self) -> Array:
         """Return the diagonal covariance `(d, d)` of the noise.
 
-        A variance is `width**2 / 12`, or `(n**2 - 1) / 12` for a column of `n` whole numbers.
+        A variance is `width**2 / 12`, or `(n**2 - 1) / 12` for a column of `n` whole numbers. A
+        mixture adds it to its components' in its own covariance.
         """
 
         def variance(support: Support, low: Array, high: Array) -> Array:
@@ -92,7 +102,11 @@ class Box(NamedTuple):
 
 
 def require_flat_density(components: Family | Model) -> None:
-    """Raise for a family or a model of sequences, directions or shares, which fill no box."""
+    """Raise for a family or a model of sequences, directions or shares, which fill no box.
+
+    A mixture that has noise calls this on its `components`, since its noise is uniform over a box
+    of columns.
+    """
     for support in jax.tree.leaves(components.data_support()):
         if support.shape.order or support.values.domain in ("direction", "simplex"):
             raise ValueError(
@@ -103,8 +117,9 @@ def require_flat_density(components: Family | Model) -> None:
 def noise_bounds(supports: Any, ranges: Values) -> tuple[Any, Any]:
     """Return the bounds `low` and `high` `(d,)` for each part, from the data's `ranges` `(2, d)`.
 
-    Levels and angles span their whole support, and other columns span the range of the data. A
-    column in which nothing was observed gets the bounds 0 and 1.
+    `ranges` holds each column's least and greatest value. Levels and angles span their whole
+    support, and other columns span the range of the data. A column in which nothing was observed
+    gets the bounds 0 and 1.
     """
 
     def bound(side: int, support: Support, part: Array) -> Array:
@@ -121,14 +136,19 @@ def noise_bounds(supports: Any, ranges: Values) -> tuple[Any, Any]:
 
 
 def _middle(support: Support, low: Array, high: Array) -> Array:
-    """Return the mean of the noise in one part. For angles that is `E[exp(1j x)]`, which is 0."""
+    """Return the mean of the noise in one part. For angles that is `E[exp(1j x)]`, which is 0.
+
+    That is the middle `(d,)` of the box, which `Box.mean` gives as the noise's share of a mixture's
+    mean. `as_points` turns angles into complex numbers, and leaves other values alone.
+    """
     return as_points((low + high) / 2, support) * (support.values.domain != "angle")
 
 
 def _with_noise_last(components: Array, noise: Array) -> Array:
     """Join `(mixtures * k, ...)` and `(mixtures, ...)`, with each mixture's noise after its own.
 
-    The result is `(mixtures * (k + 1), ...)`.
+    The result is `(mixtures * (k + 1), ...)`. `infer` lays out the scores of all the classes in
+    this way.
     """
     grouped = components.reshape(len(noise), -1, *noise.shape[1:])
     return jnp.concatenate([grouped, noise[:, None]], 1).reshape(-1, *noise.shape[1:])
@@ -146,6 +166,8 @@ class WithUniform(EStep):
         """Hold the arguments, and take over the inner E-step's figures of memory and rounding.
 
         With `skips_missing`, the noise integrates missing values out, as the components then do.
+        The costs count the numbers that a row and each of its entries need, and size the blocks.
+        `cancellation` is the factor by which the inner E-step's fast form magnifies rounding.
         """
         self.inner, self.box, self.classes, self.skips_missing = inner, box, classes, skips_missing
         self.row_cost, self.entry_cost = inner.row_cost, inner.entry_cost
@@ -171,7 +193,11 @@ class WithUniform(EStep):
         return _with_noise_last(scores, -total), hidden
 
     def _split(self, responsibilities: Array) -> tuple[Array, Array]:
-        """Return the components' share `(mixtures * k, rows)`, and noise's `(mixtures, rows)`."""
+        """Split `responsibilities` `(mixtures * classes, rows)` between components and noise.
+
+        The first result `(mixtures * k, rows)` is what the inner E-step takes, since it knows
+        nothing of the noise. The second is `(mixtures, rows)`.
+        """
         grouped = responsibilities.reshape(-1, self.classes, responsibilities.shape[1])
         return grouped[:, :-1].reshape(-1, grouped.shape[2]), grouped[:, -1]
 
@@ -210,7 +236,11 @@ class WithUniform(EStep):
         )
 
     def fill(self, hidden: Any, responsibilities: Array) -> Values:
-        """Average the components' guess and the middle of the box, under the responsibilities."""
+        """Average the components' guess and the middle of the box, under the responsibilities.
+
+        `hidden` comes from `infer`. The inner E-step fills each row under the components' shares of
+        the `responsibilities`, scaled to sum to 1.
+        """
         of_components, noise = self._split(responsibilities)
         rest = of_components.sum(0)[:, None]
 

@@ -52,6 +52,11 @@ class Padded(Model, Adjusted):
         return self.mixture.covariate_support()
 
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
+        """Return the mixture's own E-step, in which the spare components take no weight.
+
+        `form` says whether blocks may hold NaN, and which arithmetic to use. `hard` says what hard
+        EM maximises over. The defaults mean no NaN and ordinary EM.
+        """
         return self.mixture.block_e_step(form, hard)
 
     def block_m_step(self, statistics: Any) -> tuple["Padded", Diagnostics]:
@@ -65,12 +70,19 @@ class Padded(Model, Adjusted):
         return Padded(following, self.is_used), diagnostics + spare
 
     def prior_log_density(self) -> Array:
-        """Return what the priors of the components in use add to EM's objective, as a scalar."""
+        """Return what the priors of the components in use add to EM's objective, as a scalar.
+
+        `component_stack` has all the slots along one axis, and each is asked for its own term.
+        """
         of_each = jax.vmap(lambda component: jnp.asarray(stack(component).prior_log_density()))
         return jnp.where(self.is_used.ravel() > 0, of_each(self.mixture.component_stack), 0).sum()
 
     def weight_of_positions(self, statistics: Any) -> Array | None:
-        """Return the weight of all positions of sequences, which scales `tol`, or else `None`."""
+        """Return the total weight of the positions, if the components model sequences, or `None`.
+
+        A fit stops when a step gains less than `tol` for each unit of that weight. With `None` it
+        uses the weight of the rows.
+        """
         return self.mixture.weight_of_positions(statistics)
 
     def recentred_statistics(self, statistics: Any, previous: "Padded") -> Any:
@@ -80,7 +92,8 @@ class Padded(Model, Adjusted):
     def plain_form(self) -> MixtureBase:
         """Return the mixture without its spare components.
 
-        The model is not stacked, and holds NumPy arrays, since `is_used` sets the new shapes.
+        `select` hands this to the user, and any class of noise stays last. The model is not
+        stacked, and holds NumPy arrays, since `is_used` sets the new shapes.
         """
         used = np.flatnonzero(self.is_used)
         noise = np.arange(len(self.is_used), self.class_count())
