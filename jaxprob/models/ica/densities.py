@@ -23,7 +23,7 @@ LIGHT_DEVIATION = math.sqrt(2)
 
 
 def log_density(light: Array, log_cosh: Array, square: Array) -> Array:
-    """Return the log-density of a source `z`, from `log cosh z` and `z**2`.
+    """Return the log-density of a source `z`, from its `log_cosh` and its `square`, `z**2`.
 
     It is linear in both, so their means over the rows give its mean.
     """
@@ -34,8 +34,9 @@ def log_density(light: Array, log_cosh: Array, square: Array) -> Array:
 def needs_light_tails(slope: Array, square: Array, product: Array) -> Array:
     """Return whether each source should take the light-tailed density, as in extended Infomax.
 
-    The arguments are the means of `tanh'(z)`, `z**2` and `z tanh z`, in that order. If the test
-    holds, the true separation is not a stable maximum of the heavy-tailed likelihood.
+    The arguments are means over the rows: `slope` of `tanh'(z)`, `square` of `z**2`, and `product`
+    of `z tanh z`. If the test holds, the true separation is not a stable maximum of the
+    heavy-tailed likelihood.
     """
     return slope * square < product
 
@@ -53,6 +54,7 @@ def draw(key: Array, light: Array) -> Array:
 
     Both densities are symmetric, so a coin gives the sign. The rest comes from an inverse
     distribution function: that of one half of the heavy-tailed density, or of the normal at +1.
+    `open_uniforms` turns random bits into uniforms strictly between 0 and 1.
     """
     bits = jax.random.bits(key, (2, *light.shape), f"uint{8 * light.dtype.itemsize}")
     uniforms, coins = open_uniforms(bits)

@@ -1,8 +1,8 @@
 """How far a standardised variable `z` is from Gaussian, by its negentropy.
 
 This is Hyvärinen's (1998) maximum-entropy approximation. It uses the means of two *contrasts*: the
-even one `log cosh z`, and the odd one `z exp(-z**2 / 2)`. The verbs in `verbs/sources/` call it,
-and the densities of ICA's sources use `log_cosh` too.
+even one `log cosh z`, and the odd one `z exp(-z**2 / 2)`. The public functions in `verbs/sources/`
+call it, and the densities of ICA's sources use `log_cosh` too.
 """
 
 import jax.numpy as jnp
@@ -35,5 +35,9 @@ def contrast_sums(z: Array, shares: Array) -> tuple[Array, Array]:
 
 
 def negentropy_from(even: Array, odd: Array) -> Array:
-    """Return the negentropy in nats, from the `contrast_sums` under shares that sum to 1."""
+    """Return the negentropy in nats, from the `contrast_sums` under shares that sum to 1.
+
+    `even` and `odd` are those means of the two contrasts, less a standard normal's. The factors on
+    their squares are the approximation's constants.
+    """
     return _EVEN_FACTOR * even**2 + _ODD_FACTOR * odd**2

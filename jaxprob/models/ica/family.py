@@ -86,7 +86,10 @@ class ica(Family[ICA], HasSolver):
     is_fitted_by_em = False
 
     def __post_init__(self) -> None:
-        """Check the options, and refuse one that was set for a method that does not use it."""
+        """Check the options, and refuse one that was set for a method that does not use it.
+
+        An option counts as set if it differs from the class's default.
+        """
         if self.components is not None:
             object.__setattr__(self, "components", whole_number("components", self.components, 1))
         one_of("method", self.method, tuple(_TOLERANCES))
@@ -108,11 +111,16 @@ class ica(Family[ICA], HasSolver):
         return _TOLERANCES[self.method]
 
     def own_solver(self, key: Array, rows: Rows) -> Solver:
-        """Whiten the rows, and return the solver that `fit` runs in place of EM.
+        """Whiten the `rows` of data, and return the solver that `fit` runs in place of EM.
 
-        `key` seeds the random starts. `is_small` lets the driver put several short steps into one
-        compiled call. This raises if there are more sources than columns, or no more rows than
-        sources.
+        `key` seeds the random starts. This raises if there are more sources than columns, or no
+        more rows than sources. `certainly` is false for a traced number of rows, which cannot be
+        checked.
+
+        `is_small` lets the driver put several short steps into one compiled call. The flag is set
+        if the rows are not split into `shards` across devices, and have few entries. Those are
+        counted from the rows' `capacity`, which is their number once they are padded to a standard
+        size.
         """
         count = self.components or rows.width
         if count > rows.width:
@@ -140,9 +148,10 @@ class ica(Family[ICA], HasSolver):
     def _begin(self, key: Array, whitening: Whitening, restart: Array) -> Separation:
         """Return the first iterate of the restart with this number: a random rotation.
 
-        Only the leading `components` directions are kept. The rotation is random noise made
-        orthonormal, and leaves alone any directions past the rank of the data. The method then adds
-        its memory.
+        `key` is shared by all the restarts. Only the leading `components` directions of the
+        `whitening` are kept. The rotation is random noise made orthonormal, and `among_live` makes
+        it the identity in any directions past the rank of the data. The method then adds its
+        memory.
         """
         count = self.components or len(whitening.mean)
         noise = jax.random.normal(jax.random.fold_in(key, restart), (count, count))
@@ -153,7 +162,12 @@ class ica(Family[ICA], HasSolver):
         return (fastica if self.method == "fastica" else likelihood).begin(state)
 
     def _step(self, rows: Rows, state: Separation, _: Flag) -> Step:
-        """Take one step of the chosen method. It ignores the driver's flag for full precision."""
+        """Take one step of the chosen method from the iterate `state`, as the solver's `step`.
+
+        The `Step` that it returns gives the driver the next iterate, the objective, and the
+        residual that tests convergence. The last argument is the driver's request for full
+        precision, which is ignored.
+        """
         if self.method == "fastica":
             return fastica.step(state, rows, fastica.CONTRASTS[self.contrast], self.deflation)
         if self.method == "likelihood":

@@ -15,7 +15,13 @@ damped if it swings back and forth, so the `Memory` is the last `move` and each 
 the share of a full step that it takes. `family.py` calls `begin` and `step`.
 
 Each contrast is coded as a function of one block's sources `y` `(k, rows)`, and of `sums`, whose
-methods add terms over those rows under their weights.
+methods add terms over those rows under their weights: `totals` and `squares` give `(k,)`, and
+`products` `(k, k)`. A contrast returns `g(y)` and the totals of `g'(y)`, for the two means of the
+iteration. `state.expect` turns such sums into means over all the data, `rows`.
+
+A `Step` reports one pass to the fit's driver, and `state.step_to` makes it from the next iterate,
+the objective, and the *residual*, which stops the fit once it is within the tolerance.
+`beyond_rounding` gives the largest size in an array, less what rounding explains.
 """
 
 from collections.abc import Callable
@@ -39,19 +45,28 @@ from jaxprob.runtime.programs import program
 
 
 def _log_cosh(y: Array, sums: Sums) -> tuple[Array, Array]:
-    """Return `g = tanh` at the sources, and the totals of `g' = 1 - tanh**2`."""
+    """Return `g = tanh` at the sources, and the totals of `g' = 1 - tanh**2`.
+
+    This is the contrast `log cosh y`, which the option `contrast="logcosh"` chooses.
+    """
     slope = jnp.tanh(y)
     return slope, sums.weights.sum() - sums.squares(slope)
 
 
 def _exponential(y: Array, sums: Sums) -> tuple[Array, Array]:
-    """Return `g = y exp(-y**2 / 2)` at the sources, and the totals of `g'`."""
+    """Return `g = y exp(-y**2 / 2)` at the sources, and the totals of `g'`.
+
+    This is the contrast `-exp(-y**2 / 2)`, which the option `contrast="exp"` chooses.
+    """
     bell = jnp.exp(-0.5 * y * y)
     return y * bell, sums.totals((1 - y * y) * bell)
 
 
 def _fourth_power(y: Array, sums: Sums) -> tuple[Array, Array]:
-    """Return `g = y**3` at the sources, and the totals of `g' = 3 y**2`."""
+    """Return `g = y**3` at the sources, and the totals of `g' = 3 y**2`.
+
+    This is the contrast `y**4 / 4`, which the option `contrast="kurtosis"` chooses.
+    """
     return y**3, 3 * sums.squares(y)
 
 
@@ -75,7 +90,7 @@ class Memory(NamedTuple):
 
 
 def begin(state: Separation) -> Separation:
-    """Return `state` with a memory of no earlier move, and no damping."""
+    """Return the first iterate: `state` with a memory of no earlier move, and no damping."""
     memory = Memory(jnp.zeros_like(state.turn), jnp.ones_like(state.turn[:, :1]))
     return state._replace(memory=memory)
 
@@ -96,6 +111,7 @@ def _moments(state: Separation, rows: Rows, contrast: Contrast) -> tuple[Array, 
     """
 
     def of_block(y: Array, sums: Sums) -> tuple[Array, Array]:
+        """Return one block's weighted sums of `g(y[i]) y[j]` and of `g'(y)`."""
         slope, curvature = contrast(y, sums)
         return sums.products(slope, y), curvature
 

@@ -2,9 +2,10 @@
 
 This is the `Solver.finalise` of `family.py` and of `sklearn/custom_ica.py`. The iterate is a
 `Separation` (`state.py`): the `whitening` of the rows, and the matrix `turn` that maps white rows
-to sources. A source is *live* if the data varies along it, and *absent* if it lies past their rank.
-Each source has a heavy-tailed density or a `light` one (`densities.py`), and `Shapes` (`shapes.py`)
-holds the means that choose between them.
+to sources. The whitening has the maps `forward` `(k, d)` and `backward` `(d, k)` to white rows and
+back, and the rows' total `weight`. A source is *live* if the data varies along it, and *absent* if
+it lies past their rank. Each source has a heavy-tailed density or a `light` one (`densities.py`),
+and `Shapes` (`shapes.py`) holds the means that choose between them.
 
 Three bits of a fit's `Status` are set here. `EMPTY_COMPONENT` says that a source is absent.
 `UNIDENTIFIED` says that two or more look Gaussian, and so cannot be told apart. `LIGHT_TAILS` says
@@ -30,8 +31,9 @@ def finalise(
 ) -> Fit[ICA]:
     """Return `fit` with an `ICA` in place of its `Separation`, and with its likelihood and status.
 
-    A concrete fit is also cut down to the rank of the data, which a traced one cannot be. That
-    raises if the rank is zero, or is less than the `components` that the user asked for.
+    A concrete fit is also cut down to the rank of the data, which a traced one cannot be: there
+    `if_concrete` gives `None`. That raises if the rank is zero, or is less than the `components`
+    that the user asked for.
 
     Args:
         fit: the result of the driver, whose model is the last iterate.
@@ -71,6 +73,9 @@ def _model_of(
     Sources get variance 1, and are ordered by falling kurtosis, with the absent ones last. If the
     fit was `by_likelihood`, its densities, their scales and its `total` are kept. Otherwise each
     source gets the density that suits it, scaled to variance 1, and the total is found from those.
+    `log_stretch` is the log-Jacobian of the map from sources to rows. Each source's sign makes the
+    largest entry of its column of `mixing` positive. `extended` says whether the fit could use the
+    light-tailed density.
     """
     whitening, is_live = state.whitening, state.whitening.is_live
     lengths = jnp.linalg.norm(state.turn, axis=1)

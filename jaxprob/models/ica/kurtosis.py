@@ -7,6 +7,11 @@ clears the other entries of a matrix.
 
 `turn` stays orthogonal. Its steps come from an optax `optimizer`, or from a default one if that is
 `None`, and the optimiser's state is the memory. `family.py` calls `begin` and `step`.
+
+`state.expect` averages a function of the sources over all the data, `rows`. A `Step` reports one
+pass to the fit's driver, and `state.step_to` makes it from the next iterate, the objective, and the
+*residual*, which stops the fit once it is within the tolerance. `beyond_rounding` gives the largest
+size in an array, less what rounding explains.
 """
 
 from typing import Any
@@ -26,7 +31,11 @@ _LEAST_CURVATURE = 0.05
 
 
 def _default_optimizer() -> Any:
-    """Return gradient descent with a little momentum, for when the user gives no optimiser."""
+    """Return gradient descent with a little momentum, for when the user gives no optimiser.
+
+    `begin` and each step fall back on it. One learning rate serves all data, since each gradient is
+    first divided by its curvature.
+    """
     # optax is imported here, since it adds a fifth to the time that importing the package takes.
     import optax
 
@@ -34,7 +43,7 @@ def _default_optimizer() -> Any:
 
 
 def begin(state: Separation, optimizer: Any) -> Separation:
-    """Return `state` with the first state of `optimizer`, or of the default if that is `None`."""
+    """Return the first iterate: `state`, with the first state of `optimizer` as its memory."""
     return state._replace(
         memory=(optimizer or _default_optimizer()).init(jnp.zeros_like(state.turn))
     )

@@ -17,6 +17,12 @@ that L-BFGS has learnt, flags `light` of the sources whose density is light-tail
 each one's `switches` of density. One pass over the rows gives the `_Means` that either density
 needs: `log_cosh` of `y`, the `slope` `tanh'(y)`, the `pull` `tanh(y[i]) y[j]`, the `bend`
 `tanh'(y[i]) y[j]**2`, and the `second` moments `y[i] y[j]`, along with the `log_volume` of `turn`.
+
+`state.expect` averages a function of the sources over all the data, `rows`. The function adds up
+one block by the weighted `sums`: `totals` of terms, `products` of pairs, and `logs` of terms. A
+`Step` reports one pass to the fit's driver, and `state.step_to` makes it from the next iterate, the
+objective, and the *residual*, which stops the fit once it is within the tolerance.
+`beyond_rounding` gives the largest size in an array, less what rounding explains.
 """
 
 from functools import partial
@@ -100,7 +106,11 @@ def begin(state: Separation) -> Separation:
 
 
 def _measure(state: Separation, rows: Rows) -> _Means:
-    """Take one pass over the rows, and return the `_Means` at `state.turn`."""
+    """Take one pass over the rows, and return the `_Means` at `state.turn`.
+
+    The line search calls this for each trial. The loss, its gradient, the preconditioner and the
+    choice of densities then need no further pass.
+    """
 
     def means(y: Array, sums: Sums) -> tuple[Array, ...]:
         """Return one block's weighted sums for `log_cosh`, `slope`, `pull` and `bend`."""
@@ -124,8 +134,9 @@ def _measure(state: Separation, rows: Rows) -> _Means:
 def _loss_and_gradient(state: Separation, means: _Means, light: Array) -> tuple[Array, Array]:
     """Return the loss and its relative gradient `(k, k)`, under the densities that `light` flags.
 
-    The gradient is `E[score(y[i]) y[j]]` less the identity. The score is `tanh(y)` for a
-    heavy-tailed source, and `y - tanh(y)` for a light-tailed one.
+    `means` were taken at the `turn` in question, and `state` only says which sources are live. The
+    gradient is `E[score(y[i]) y[j]]` less the identity. The score is `tanh(y)` for a heavy-tailed
+    source, and `y - tanh(y)` for a light-tailed one.
     """
     logs = densities.log_density(light, means.log_cosh, diagonal(means.second))
     loss = -means.log_volume - jnp.where(state.whitening.is_live, logs, 0).sum()
@@ -143,7 +154,11 @@ def _line_search(state: Separation, rows: Rows) -> tuple[Array, Array, _Means]:
     rounding = 16 * jnp.finfo(old.loss.dtype).eps * len(old.light)
 
     def try_move(last: _Trial) -> _Trial:
-        """Return the trial that follows `last`, with half its move. The first is the whole step."""
+        """Return the trial that follows `last`, with half its move. The first is the whole step.
+
+        A trial is accepted if it lowers the loss. The one with `_MOST_HALVINGS` makes no move, and
+        is always accepted.
+        """
         halvings = last.halvings + 1
         # The last trial stays put.
         move = jnp.where(halvings < _MOST_HALVINGS, old.direction * 0.5**halvings, 0)
@@ -179,9 +194,11 @@ def step(state: Separation, rows: Rows, extended: bool) -> Step:
     """Move along the remembered direction, and find the direction of the next step.
 
     With `extended`, each source then switches to the density that suits it, a limited number of
-    times. L-BFGS learns from the move if the curvature along it is positive. It forgets all it has
-    learnt if a density changed or the line search failed. The `Step` reports the point that the
-    line search reached, and its residual is the largest entry of the relative gradient there.
+    times. `switches` counts those. L-BFGS learns from the move if the curvature along it is
+    positive. It forgets all it has learnt if a density changed or the line search failed. The
+    `Step` reports the point that the line search reached, and its residual is the largest entry of
+    the relative gradient there. The point is also its `current`, which a run that ends here
+    returns.
     """
     old = state.memory
     move, turn, means = _line_search(state, rows)

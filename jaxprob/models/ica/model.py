@@ -7,8 +7,8 @@ column of `mixing` are zero. A fit under a trace leaves such sources past the ra
 
 The model is not fitted by EM (see `family.py`), so its E-step `_SourceEStep` only scores and draws
 rows. That holds a `model` which is a *stack*: its arrays have a further first axis of several
-models, and in its `einsum`s that axis is `k`. The moments and `marginal` serve the verbs, and take
-one model.
+models, and in its `einsum`s that axis is `k`. The moments and `marginal` serve the *verbs* (the
+public functions), and take one model.
 """
 
 from collections.abc import Iterator
@@ -99,7 +99,11 @@ class ICA(Model, Alignable, HasFactors):
         return Support.of_table(REALS, self.mean.shape[-1], complete_for=SUPPORT.complete_for)
 
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
-        """Return the object that scores and draws rows under this stack. No option affects it."""
+        """Return the object that scores and draws rows under this stack.
+
+        Other models read from `form` whether values may be missing, and from `hard` what hard EM
+        maximises over. ICA takes only complete rows and is not fitted by EM, so it ignores both.
+        """
         return _SourceEStep(self)
 
     def moved_by_free(self, free: Free) -> "ICA":
@@ -123,6 +127,7 @@ class ICA(Model, Alignable, HasFactors):
 
         The distribution stays the same, and the bootstrap can then compare its refits. Sources are
         paired by the sizes of the entries of `unmixing @ reference.mixing`, so `sample` is unused.
+        `cheapest_pairing` solves that assignment, and `leading_signs` gives each pair's sign.
         """
         overlaps = matmul(self.unmixing, reference.mixing).T
         order = cheapest_pairing(-abs(overlaps))
@@ -135,10 +140,15 @@ class ICA(Model, Alignable, HasFactors):
 
     @property
     def _root(self) -> Array:
-        """A root `(d, k)` of the covariance: `mixing`, times each source's standard deviation."""
+        """A root `(d, k)` of the covariance: `mixing`, times each source's standard deviation.
+
+        `covariance_matrix` multiplies it by its transpose. `densities.deviation` is the standard
+        deviation of a source's density at a scale of 1.
+        """
         return self.mixing * (self.scales * densities.deviation(self.light))[None]
 
     def covariance_matrix(self) -> Array:
+        """Return the covariance `(d, d)` of a row, from its root: `mixing` with scaled columns."""
         return matmul(self._root, self._root.T)
 
     def marginal(self, columns: Columns) -> Model:
@@ -155,7 +165,8 @@ class ICA(Model, Alignable, HasFactors):
     def factor_map(self) -> tuple[Array, Array]:
         """Return the mean and the matrix `(..., k, d)` by which `reconstruct` makes rows.
 
-        `rearranged` transposes by NumPy where it can, so that nothing is compiled.
+        `rearranged` transposes by NumPy where it can, so that nothing is compiled. A row is
+        `mean + sources @ matrix`.
         """
         return self.mean, rearranged(lambda mixing: mixing.mT, self.mixing)
 
@@ -191,7 +202,10 @@ class _SourceEStep(EStep):
     """Scores and draws rows under a stack of ICA models. It has no statistics."""
 
     def __init__(self, model: ICA) -> None:
-        """Keep the stack, and set `row_cost`: the numbers that a row needs, which sizes a block."""
+        """Keep the stack `model`, and say how much memory a row takes.
+
+        `row_cost` is about how many numbers a row needs at once, and sets the size of a block.
+        """
         self.model = model
         self.row_cost = 2 * (model.mean.size + model.scales.size)
 

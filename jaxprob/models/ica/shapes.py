@@ -2,8 +2,9 @@
 
 `finalise.py` orders the sources of an ICA fit and sets its status by these, and
 `verbs/sources/causes.py` makes the same test of identification. A `state` is a `Separation`
-(`state.py`), whose matrix `turn` maps whitened rows to the sources `y`. A source is *live* unless
-it lies past the rank of the data.
+(`state.py`), whose matrix `turn` maps whitened rows to the sources `y`. Its `expect` averages over
+all the data, `rows`, what a function adds up in each block by the weighted `sums`. A source is
+*live* unless it lies past the rank of the data.
 
 `Shapes` holds means `(k,)` over the rows, for sources of unit variance: the `second`, `third` and
 `fourth` powers, the `slope` `tanh'(y)`, the `product` `y tanh y`, and `log cosh` at the scale of
@@ -45,6 +46,8 @@ class Shapes(NamedTuple):
         """Measure the sources in one pass. The rows of `state.turn` must have unit length.
 
         The two means of `log cosh` are left at zero unless they are asked for by `with_densities`.
+        They are needed only to find the likelihood of a fit by another method than maximum
+        likelihood.
         """
 
         def means(y: Array, sums: Sums) -> Shapes:
@@ -59,7 +62,11 @@ class Shapes(NamedTuple):
 
     @property
     def kurtoses(self) -> Array:
-        """The excess kurtosis `(k,)` of each source."""
+        """The excess kurtosis `(k,)` of each source.
+
+        A fit orders its sources by it, and tests by it whether they look Gaussian. A source that is
+        not live gets -3.
+        """
         return self.fourth / jnp.where(self.second > 0, self.second, 1) ** 2 - 3
 
     @property
@@ -97,7 +104,7 @@ def _is_significant(surprise: Array, state: Separation) -> Array:
 
     `surprise` is a squared statistic over its variance for one row, so that the number of rows
     turns it into a squared standard score. That number is the total weight, or the effective number
-    of rows if that is more.
+    of rows, `1 / squared_weight`, if that is more.
     """
     count = jnp.maximum(state.whitening.weight, 1 / state.whitening.squared_weight)
     # A fit picks the least Gaussian directions of the sample, so the threshold grows with the

@@ -44,11 +44,18 @@ class Sums(NamedTuple):
     is_weighted: bool  # whether they may be other than 0 and 1
 
     def _weigh(self, terms: Array) -> Array:
-        """Multiply `terms` that vanish with the sources by the weights, unless that is needless."""
+        """Multiply `terms` that vanish with the sources by the weights, unless that is needless.
+
+        `terms` is `(k, rows)`. `squares` and `products` weigh one of their two factors by this, and
+        so save a multiplication on data that has no weights.
+        """
         return terms * self.weights[None] if self.is_weighted else terms
 
     def totals(self, terms: Array) -> Array:
-        """Return the weighted sums `(k,)`. On a CPU, a product is faster than a reduction."""
+        """Return the weighted sums `(k,)` of any `terms` `(k, rows)`, over the block's rows.
+
+        They are taken as a product, which on a CPU is faster than a reduction.
+        """
         return matmul(terms, self.weights)
 
     def squares(self, terms: Array) -> Array:
@@ -65,8 +72,9 @@ class Sums(NamedTuple):
     def logs(self, terms: Array) -> Array:
         """Return the weighted sums `(k,)` of the logarithms of `terms`.
 
-        The terms must lie from 1 to 2, and be 1 at sources of zero. Without weights, several are
-        multiplied before one logarithm is taken, which that range keeps from overflowing.
+        The likelihood finds its `log cosh` by this. The terms must lie from 1 to 2, and be 1 at
+        sources of zero. Without weights, several are multiplied before one logarithm is taken,
+        which that range keeps from overflowing.
         """
         if self.is_weighted or terms.shape[1] % _FACTORS:
             return self.totals(jnp.log(terms))
@@ -86,6 +94,9 @@ class Separation(NamedTuple):
         `function(sources, sums)` gets the block's sources `(k, rows)` and its `Sums`, and returns a
         pytree of totals. The white rows are never stored: the whitening is folded into the one
         product that gives the sources.
+
+        `rows` is all the data, and `rows.total` adds up a function's results over blocks of `size`
+        rows. Every method takes its passes by this.
         """
         mean, unmixing = self.whitening.mean, matmul(self.turn, self.whitening.forward)
 

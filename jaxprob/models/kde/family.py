@@ -4,7 +4,9 @@ A bandwidth is the covariance `(d, d)` of the kernel. The option `bandwidth` giv
 standard deviations, or names a *rule*: `"scott"`, `"silverman"`, or `"loo"`, which searches for the
 multiple of Scott's with the best leave-one-out likelihood. The option `covariance` may make a
 rule's bandwidth diagonal or spherical. The fit takes no steps of EM, and reaches the driver as a
-*closed form*: a solver whose one step only reports the model.
+*closed form*: a solver whose one step only reports the model. The data, `rows`, is *padded*: rows
+of no weight follow the first `count`, so that data of about the same size shares compiled programs.
+A `PaddedKDE` keeps that padding among its points. A model's `_sum` scores rows under it.
 
 Scoring the points takes time of order `n**2`. So the fit's result is an `_UnscoredFit`, a `Fit`
 whose `log_likelihood` and `history` are properties, and are worked out only when they are read. It
@@ -113,7 +115,9 @@ class kde(Family[KDE], HasSolver):
     def own_solver(self, key: Array, rows: Rows) -> Solver:
         """Estimate the bandwidth, and return the closed form that `fit` runs in place of EM.
 
-        Nothing is random, so `key` is unused. The driver's objective and `floored` set the status.
+        Nothing is random, so `key` is unused. The driver sets the fit's status from the
+        `objective`, which must be finite, and from `floored`, which says that the bandwidth is the
+        least that is allowed.
         """
         points, weights, bandwidth, objective, floored = self._estimate(rows)
         points, weights = rows.without_padding((points, weights))
@@ -155,7 +159,9 @@ class kde(Family[KDE], HasSolver):
 
         Scott's rule is the unbiased covariance of the data times `n ** (-2 / (d + 4))`, for `n`
         effective rows. Silverman's has `n * (d + 2) / 4` in place of `n`, and `"loo"` starts from
-        Scott's. The option `covariance` may then keep only the variances, or only their mean.
+        Scott's. The option `covariance` may then keep only the variances, or only their mean. The
+        *floor* is the least variance that the precision of a column resolves. `guard_correlations`
+        lifts a full matrix that is nearly singular, which counts as a floor too.
         """
         whitening, size = whiten(rows), effective_size(rows)
         # `backward` is a square root of the data's covariance. A constant column has a row of zeros
@@ -195,7 +201,10 @@ def _cross_validate(model: KDE) -> tuple[KDE, Array, Array]:
     offsets = jnp.asarray(np.append(_OCTAVES, halvings), model.points.dtype)
 
     def try_width(index: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        """Score one more width. The state is the best octave so far, and its score."""
+        """Score the width number `index` of `offsets`, and keep it if it is the best so far.
+
+        The state is the best octave and its score. Past `_OCTAVES`, an offset is from that best.
+        """
         best, record = state
         octave = offsets[index] + jnp.where(index < len(_OCTAVES), 0, best)
         score = _weighted_total(model, scaled(octave)._sum.leave_one_out())
@@ -216,7 +225,11 @@ def _weighted_total(model: KDE, scores: Array) -> Array:
 
 @program
 def _own_likelihood(model: KDE) -> Array:
-    """Return the total log-likelihood of a model's own points, or one for each model of a batch."""
+    """Return the total log-likelihood of a model's own points, or one for each model of a batch.
+
+    `_UnscoredFit.log_likelihood` calls this when it is read. Each point is scored under all the
+    points, itself among them.
+    """
     if model.weights.ndim > 1:
         return lax.map(_own_likelihood, model)
     return _weighted_total(model, model._sum.log_density(model.points, model._sum.count))
@@ -233,7 +246,11 @@ class _UnscoredFit(Fit):
     def __init__(
         self, model: KDE, steps: AnyArray, converged: Flag, status: Integer, length: int
     ) -> None:
-        """Set the fields through `vars`, since a `Fit` is frozen. `length` is the history's."""
+        """Set the fields through `vars`, since a `Fit` is frozen.
+
+        `model` is the fitted KDE. The rest come from the driver: its number of `steps`, whether it
+        `converged`, the bits of its `status`, and the `length` of its history.
+        """
         vars(self).update(model=model, steps=steps, converged=converged, status=status)
         vars(self)["_length"] = length
 
@@ -249,13 +266,19 @@ class _UnscoredFit(Fit):
     @property
     @verb
     def history(self) -> Array:
-        """The log-likelihood, repeated for each step of the history that the driver kept."""
+        """The log-likelihood `(..., length)`, repeated for each step of the driver's history.
+
+        `rearranged` repeats it by NumPy where it can, so that nothing is compiled.
+        """
         return rearranged(
             lambda total: total[..., None].repeat(vars(self)["_length"], -1), self.log_likelihood
         )
 
     def _figures(self) -> dict[str, Any]:
-        """Return no figures for `Fit` to print above the model, so that printing scores nothing."""
+        """Return no figures for `repr` to print above the model.
+
+        A plain `Fit` prints its log-likelihood there, which would here score all the points.
+        """
         return {}
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], Any]:
@@ -268,5 +291,10 @@ class _UnscoredFit(Fit):
 
     @classmethod
     def tree_unflatten(cls, statics: Any, children: tuple[Any, Any, Any, Any]) -> "_UnscoredFit":
-        """Rebuild the fit. `statics` is the length of the history, and the field `made_with`."""
+        """Rebuild the fit for JAX, from the two results of `tree_flatten`.
+
+        `children` is the model, the steps, the flag `converged` and the status. `statics` is the
+        length of the history, and `made_with`, which records whether weights, labels or covariates
+        came with the data.
+        """
         return cls(*children, statics[0])._replace(made_with=statics[1])

@@ -59,7 +59,11 @@ class Kernel(NamedTuple):
     is_bounded: bool = True
 
     def variance(self, d: int) -> float:
-        """Return the kernel's variance along each axis in `d` dimensions, in its own units."""
+        """Return the kernel's variance along each axis in `d` dimensions, in its own units.
+
+        The variance is `E[r**2] / d`. Distances and draws are scaled by its root, so that the
+        bandwidth is the kernel's covariance.
+        """
         return math.exp(self.log_moment(d + 1) - self.log_moment(d - 1)) / d
 
     def log_volume(self, d: int) -> float:
@@ -103,7 +107,8 @@ KERNELS = {
 def draw_noise(key: Array, name: str, d: int, count: int) -> Array:
     """Draw `(count, d)` from the kernel `name`, scaled to a unit covariance.
 
-    Unless the kernel is Gaussian, a draw is a uniform direction times a distance.
+    A KDE draws a row by adding this, times a root of its bandwidth, to one of its points. Unless
+    the kernel is Gaussian, a draw is a uniform direction times a distance.
     """
     if name == "gaussian":
         return jax.random.normal(key, (count, d))

@@ -2,9 +2,9 @@
 
 It holds the `points` `(n, d)`, their `weights` `(n,)` on any scale, the name of the `kernel`, and
 the `bandwidth` `(d, d)`, which is the kernel's covariance. Its `_sum` is the `KernelSum`
-(`sums.py`) that scores rows. The moments, `marginal` and `condition` serve the verbs. A `PaddedKDE`
-has further points of no weight after the first `count`, so that models of about the same size share
-compiled programs.
+(`sums.py`) that scores rows. The moments, `marginal` and `condition` serve the *verbs* (the public
+functions). A `PaddedKDE` has further points of no weight after the first `count`, so that models of
+about the same size share compiled programs.
 
 A KDE is not fitted by EM (see `family.py`), so its E-step `_PointEStep` only scores and draws rows.
 That holds a `model` which is a *stack*: its arrays have a further first axis of `k` models.
@@ -74,7 +74,11 @@ class KDE(Model, HoldsRows):
 
     @property
     def _sum(self) -> KernelSum:
-        """The `KernelSum` that scores rows under this model, which must not be stacked."""
+        """The `KernelSum` that scores rows under this model, which must not be stacked.
+
+        The sum has the bandwidth factored and the points prepared. The E-step, `leave_one_out` and
+        the search for a bandwidth take their log-densities from it.
+        """
         return KernelSum(self.points, self.weights, self.bandwidth, self.kernel)
 
     def check_values(self) -> None:
@@ -87,14 +91,18 @@ class KDE(Model, HoldsRows):
         return Support.of_table(REALS, self.points.shape[-1], complete_for=METHOD)
 
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
-        """Return the object that scores and draws rows under this stack. No option affects it."""
+        """Return the object that scores and draws rows under this stack.
+
+        Other models read from `form` whether values may be missing, and from `hard` what hard EM
+        maximises over. A KDE takes only complete rows and is not fitted by EM, so it ignores both.
+        """
         return _PointEStep(self)
 
     def with_padded_rows(self) -> "KDE":
         """Return the same density as a `PaddedKDE`, so that a new size seldom compiles anything.
 
-        The points are padded to a *capacity*, one of the few sizes that data is padded to. A batch
-        of models is returned as it is.
+        The points are padded to a *capacity*, the least of a few standard numbers of rows that
+        holds them all. A batch of models is returned as it is.
         """
         if self.weights.ndim > 1:
             return self
@@ -163,7 +171,10 @@ class PaddedKDE(KDE):
 
     @property
     def _sum(self) -> KernelSum:
-        """The `KernelSum` of this model, which skips the padding past `count`."""
+        """The `KernelSum` that scores rows under this model, which must not be stacked.
+
+        The sum is told the `count` of real points, so that it spends no time on blocks of padding.
+        """
         return KernelSum(self.points, self.weights, self.bandwidth, self.kernel, self.count)
 
 
@@ -171,7 +182,10 @@ class _PointEStep(EStep):
     """Scores and draws rows under a stack of KDEs. It has no statistics."""
 
     def __init__(self, model: KDE) -> None:
-        """Keep the stack, and set `row_cost`: the numbers that a row needs, which sizes a block."""
+        """Keep the stack `model`, and say how much memory a row takes.
+
+        `row_cost` is about how many numbers a row needs at once, and sets the size of a block.
+        """
         self.model, self.row_cost = model, 4 * model.bandwidth.shape[-1]
 
     def infer(self, block: Block) -> tuple[Array, None]:
@@ -216,5 +230,9 @@ def leave_one_out(model: KDE) -> Array:
 
 @program
 def _leave_one_out(model: KDE) -> Array:
-    """Return each point's log-density under the points that differ from it, in one program."""
+    """Return each point's log-density `(n,)` under the points that differ from it.
+
+    This is the compiled part of the verb `leave_one_out`, which pads the `model` first, and cuts
+    the padding from the result.
+    """
     return model._sum.leave_one_out()

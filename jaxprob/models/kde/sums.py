@@ -13,6 +13,10 @@ columns uncorrelated, and `scales` for the columns. It keeps the sheared `points
 `given`, and `weights` that sum to 1. Any points past `count` are padding, and a chunk has `span` of
 them. `kernel.profile` gives the height at a squared distance, or its logarithm if the kernel is not
 bounded, and `log_volume` normalises the sum.
+
+Two loops walk through the tiles. `map_blocks` joins the results of `function(block, index)` over
+blocks of queries. `fold_blocks` threads a state through `function(state, chunk, numbers)` over
+chunks of points. Given a `count`, both skip the blocks that hold only padding.
 """
 
 import functools
@@ -85,8 +89,9 @@ class KernelSum:
         """Factor the bandwidth, shear the points, and find the constant that normalises the sum.
 
         `points` is `(n, d)`, `weights` `(n,)`, and `bandwidth` `(d, d)` the covariance of the named
-        `kernel`. `metric` is Minkowski's power, or `"haversine"`. The scales are kept apart from
-        the shear, and applied after each difference is taken, so that the points keep their digits.
+        `kernel`. `count` is how many points are not padding, or `None` for all. `metric` is
+        Minkowski's power, or `"haversine"`. The scales are kept apart from the shear, and applied
+        after each difference is taken, so that the points keep their digits.
         """
         d, factor = len(bandwidth), precision_cholesky(bandwidth[None])[0]
         self.kernel, self.count, self.metric = KERNELS[kernel], count, metric
@@ -103,20 +108,29 @@ class KernelSum:
         self.log_volume = self.kernel.log_volume(d) + log_determinant(factor) / 2
 
     def _sheared(self, x: Array) -> Array:
-        """Return rows `(n, d)` in coordinates in which the kernel's columns are uncorrelated."""
+        """Return rows `(n, d)` in coordinates in which the kernel's columns are uncorrelated.
+
+        The points and the queries both go through this, so that a distance needs only their
+        differences, times `scales`. `center` is the points' mean, which is taken off to limit
+        rounding, or zero if the bandwidth is diagonal.
+        """
         return matmul(x - self.center[None], self.shear.T)
 
     def _squared_distances(self, queries: Array, points: Array) -> Array:
         """Return the squared distances `(queries, points)`, in the kernel's own units.
 
         The arguments are sheared and transposed: `(d, queries)` and `(d, points)`. The columns are
-        written out one by one, so that they fuse. Many columns go through a loop, in groups.
+        written out one by one, so that they fuse. Many columns go through a loop, in groups. A
+        `metric` other than 2, Euclid's, comes with a spherical bandwidth, so one scale serves it.
         """
         if self.metric != 2:
             return (_other_distances(queries, points, self.metric) * self.scales[0]) ** 2
 
         def add(total: Array, group: tuple[Array, ...]) -> tuple[Array, None]:
-            """Add the squared differences in one `group` of columns: queries, points and scales."""
+            """Add to `total` `(queries, points)` the squared differences in a `group` of columns.
+
+            The group is those columns' queries, points and scales. The `None` is for `scan`.
+            """
             for query, point, scale in zip(*group, strict=True):
                 total += ((query[:, None] - point[None]) * scale) ** 2
             return total, None
@@ -132,9 +146,10 @@ class KernelSum:
     def log_density(self, queries: Array, count: Array | None = None) -> Array:
         """Return the log-densities `(m,)` of `queries` `(m, d)`, or of the first `count` of them.
 
-        With a Gaussian kernel and enough pairs, each block of queries tries the expanded form. It
-        keeps that only if its queries lie near the middle of the points, so that little cancels,
-        and if no sum is near underflow. All other blocks take the direct form.
+        Any queries past `count` are padding. With a Euclidean Gaussian kernel (`may_expand`) and
+        enough pairs, each block of queries tries the expanded form. It keeps that only if its
+        queries lie near the middle of the points, so that little cancels, and if no sum is near
+        underflow. All other blocks take the direct form.
         """
         queries = self._sheared(queries)
         if not self.may_expand or len(queries) * len(self.points) < _PAIRS_WORTH_EXPANDING:
@@ -216,10 +231,12 @@ class KernelSum:
             def add(state: tuple[Array, ...], chunk: tuple[Array, ...], numbers: Array) -> tuple:
                 """Add one chunk of points to each query's running sum, `exp(peak) * total`.
 
-                `peak` is the largest exponent so far, which keeps the sum from underflowing. A
-                bounded kernel has no exponents, and its `peak` stays 0. `kept` is the weight of the
-                points that were not left out. `numbers` is -1 for padding, and for points that an
-                earlier chunk held.
+                `state` is `peak`, `total` and `kept`, with an entry for each query. `chunk` is the
+                sheared points, their weights and, with `leave_out`, the points as given. `peak` is
+                the largest exponent so far, which keeps the sum from underflowing. A bounded kernel
+                has no exponents, and its `peak` stays 0. `kept` is the weight of the points that
+                were not left out. `numbers` is -1 for padding, and for points that an earlier chunk
+                held.
                 """
                 peak, total, kept = state
                 distances = self._squared_distances(block.T, chunk[0].T)
@@ -249,9 +266,9 @@ class KernelSum:
 def _other_distances(queries: Array, points: Array, metric: float | str) -> Array:
     """Return the distances `(queries, points)` by a `metric` that is not Euclid's.
 
-    The arguments are `(d, queries)` and `(d, points)`. A number as the metric is Minkowski's power.
-    For `"haversine"` they hold a latitude and a longitude in radians, and the distance is the angle
-    along a great circle.
+    `sklearn/kernel_density.py` offers those. The arguments are `(d, queries)` and `(d, points)`. A
+    number as the metric is Minkowski's power. For `"haversine"` they hold a latitude and a
+    longitude in radians, and the distance is the angle along a great circle.
     """
     differences = queries[:, :, None] - points[:, None]
     if metric != "haversine":

@@ -11,8 +11,11 @@ There are two cases, each with its own E-step:
 The model `ZeroInflated` holds `zeros` `(d,)` and `base`, and the family `zero_inflated` holds the
 base's `family`. Both pass to the base the questions of what data and covariates they take (their
 `Support`). The moments, `marginal`, `condition` and `log_tails` get one component, and serve the
-verbs. The E-steps and the methods that serve the M-step get a *stack*: a model whose arrays have a
-first axis of `k` components. `_by_column` splits a stack into one for each column, for `vmap`.
+*verbs* (the public functions). The E-steps and the methods that serve the M-step get a *stack*: a
+model whose arrays have a first axis of `k` components. `_by_column` splits a stack into one for
+each column, for `vmap`, and `_joined` undoes that. `_swapped` exchanges the axes of columns and
+components in statistics. `_seen_by_base` gives a block as the base sees it: without labels, and for
+a hurdle with NaN for the zeros.
 
 `_HurdleEStep` and its subclass `_CountEStep` hold the `model`, the base's E-step `inner`, and the
 logs `log_extra` and `log_kept` `(k, d, 1)` of `zeros` and `1 - zeros`. For a block, `infer` gives
@@ -22,6 +25,11 @@ inferred. `statistics` weighs it by the responsibilities `(k, rows)`, and gives 
 weights `(k, d)` of the extra `zeros` and of the `observed` entries, and the statistics of the
 `base`. After a pass, `finish` turns their total into what the M-step takes. `component` `(rows,)`
 names the one that each row is drawn from.
+
+The E-steps also hold the `form`, which is the options that the base's E-step is built with. Its
+flag `missing` says whether blocks may hold NaN. `_total` sums a term for each observed entry of a
+row. The log of 0 is held as the finite `IMPOSSIBLE`, and `possible` turns a score that has it among
+its terms into -inf.
 """
 
 import dataclasses
@@ -85,7 +93,11 @@ class ZeroInflated(Model, Alignable):
 
     @property
     def _is_hurdle(self) -> bool:
-        """Whether the base is of measurements, so that every zero is an extra one."""
+        """Whether the base is of measurements, so that every zero is an extra one.
+
+        The E-step and the M-step then run the base on whole rows, with the zeros missing. Otherwise
+        they run it one column at a time.
+        """
         return self.base.data_support().values.kind == "real"
 
     def check_shapes(self, batch: tuple[int, ...]) -> None:
@@ -117,10 +129,11 @@ class ZeroInflated(Model, Alignable):
         return self.base.covariate_support()
 
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
-        """Return the stack's E-step, for a hurdle or for counts. `hard` EM changes nothing here.
+        """Return the stack's E-step, for a hurdle or for counts.
 
-        `form` says whether values may be missing. Its requests for faster arithmetic that rounds
-        more, `expanded` and `guarded`, are not passed on to the base.
+        The `form`'s requests for faster arithmetic that rounds more, `expanded` and `guarded`, are
+        not passed on to the base. Its default `COMPLETE` sets no flag. `hard`, which says what hard
+        EM maximises over, is ignored: the extra zeros and missing values are summed over as usual.
         """
         kind = _HurdleEStep if self._is_hurdle else _CountEStep
         return kind(self, form._replace(expanded=False, guarded=False))
@@ -128,7 +141,9 @@ class ZeroInflated(Model, Alignable):
     def block_m_step(self, statistics: _Statistics) -> tuple["ZeroInflated", Diagnostics]:
         """Set `zeros = extra zeros / observed entries`, short of 0 and 1, and step the base.
 
-        A base of counts takes its M-step one column at a time, and their diagnostics are combined.
+        The result is the next stack, and the base's diagnostics. A base of counts takes its M-step
+        one column at a time. Their counts of collapsed (`floored`) and `empty` components are then
+        added, and their `flags` of status are united.
         """
         zeros = ratio(statistics.zeros, statistics.observed, self.zeros)
         zeros = jnp.clip(zeros, PROBABILITY_FLOOR, 1 - PROBABILITY_FLOOR)
@@ -231,7 +246,9 @@ class ZeroInflated(Model, Alignable):
 def _with_zeros(base: Family | Model) -> Support:
     """Return the support of `base` with zero allowed, or raise if it cannot have extra zeros.
 
-    A fit must not centre such data, which would move the zeros. Nor are sparse rows taken.
+    A base is refused if its data has named parts (a dict), is sequences (`shape.order`), holds
+    levels, or has a given total. Clearing `has_location` keeps a fit from centring the data, which
+    would move the zeros. Nor are sparse rows taken.
     """
     support = base.data_support()
     if (
@@ -320,8 +337,7 @@ class _HurdleEStep(EStep):
     def __init__(self, model: ZeroInflated, form: Form) -> None:
         """Build `inner` to take missing values, since it is shown the zeros as such.
 
-        The log of 0 is held as the finite `IMPOSSIBLE`. `row_cost` is about how many numbers a row
-        needs at once, and sets the size of a block.
+        `row_cost` is about how many numbers a row needs at once, and sets the size of a block.
         """
         self.model, self.form = model, form
         self.inner = model.base.block_e_step(form._replace(missing=True))
@@ -332,7 +348,9 @@ class _HurdleEStep(EStep):
     def _total(self, x: Array, of_zeros: Array, of_others: Array) -> Array:
         """Sum a term for each observed entry of `x` `(1, d, rows)`, which gives `(k, rows)`.
 
-        A zero takes its term from `of_zeros`, and any other value from `of_others`.
+        A zero takes its term from `of_zeros`, and any other value from `of_others`. Both are
+        log-probabilities that broadcast to `(k, d, rows)`, and `infer` makes the scores from their
+        sum.
         """
         return jnp.where(jnp.isnan(x), 0, jnp.where(x == 0, of_zeros, of_others)).sum(1)
 
@@ -347,7 +365,11 @@ class _HurdleEStep(EStep):
         return possible(scores), _Hidden(block, (x == 0).astype(scores.dtype), hidden)
 
     def _base_statistics(self, hidden: _Hidden, responsibilities: Array) -> Any:
-        """Return the base's statistics, leaving out the rows in which it sees no value."""
+        """Return the base's statistics, leaving out the rows in which it sees no value.
+
+        `statistics` keeps them for the base's M-step. A row that has only zeros and missing values
+        says nothing of the base, so it gets no weight there.
+        """
         is_seen = (abs(hidden.block.values) > 0).any(1)
         return self.inner.statistics(hidden.base, responsibilities * is_seen[None])
 
@@ -364,7 +386,11 @@ class _HurdleEStep(EStep):
         return statistics._replace(base=self.inner.finish(statistics.base))
 
     def _thinned(self, key: Array, values: Array, component: Array) -> Array:
-        """Put extra zeros into drawn `values` `(rows, d)`, by the `zeros` of each `component`."""
+        """Put extra zeros into drawn `values` `(rows, d)`, by the `zeros` of each `component`.
+
+        Each entry becomes 0 with its probability in `zeros`. Drawing and random imputation apply
+        this to the base's draws.
+        """
         return jnp.where(jax.random.bernoulli(key, self.model.zeros[component]), 0, values)
 
     def sampler(self, length: int | None) -> Sampler:
@@ -375,6 +401,7 @@ class _HurdleEStep(EStep):
         inner = self.model.base.block_e_step(self.form).sampler(length)
 
         def draw(key: Array, component: Array, covariates: Array | None) -> Array:
+            """Draw `(rows, d)`, each from its `component`, at any `covariates` `(rows, p)`."""
             first, second = jax.random.split(key)
             return self._thinned(first, inner(second, component, covariates), component)
 
@@ -416,10 +443,12 @@ class _CountEStep(_HurdleEStep):
     def _each_column(self, function: Any, *arrays: Any) -> Any:
         """Map `function(e_step, *entries)` over the columns, which are the first axis of `arrays`.
 
-        `e_step` is that of the base's model of that one column.
+        `e_step` is that of the base's model of that one column. The results gain a first axis of
+        columns. The base scores and counts so, since each column weighs the rows differently.
         """
 
         def of_column(model: Model, *entries: Any) -> Any:
+            """Build the E-step of one column's stack `model`, and call `function` with it."""
             return function(model.block_e_step(self.form), *entries)
 
         return jax.vmap(of_column)(_by_column(self.model.base), *arrays)
@@ -444,7 +473,11 @@ class _CountEStep(_HurdleEStep):
         return possible(self._total(x, either, kept)), _Hidden(block, extra, hidden)
 
     def _base_statistics(self, hidden: _Hidden, responsibilities: Array) -> Any:
-        """Return the base's statistics of each column, under the weights `r * (1 - extra)`."""
+        """Return the base's statistics of each column, under the weights `r * (1 - extra)`.
+
+        `r` is a row's responsibility, and `1 - extra` the probability that the entry came from the
+        base. `statistics` keeps the result, whose arrays begin `(d, k)`, for the base's M-step.
+        """
         weights = (responsibilities[:, None] * (1 - hidden.extra)).swapaxes(0, 1)
         return self._each_column(lambda e_step, *of: e_step.statistics(*of), hidden.base, weights)
 
@@ -474,7 +507,11 @@ class zero_inflated(Family[ZeroInflated]):
 
     @property
     def _is_hurdle(self) -> bool:
-        """Whether the family is of measurements, so that every zero is an extra one."""
+        """Whether the inner family is of measurements, so that every zero is an extra one.
+
+        A start then hides the zeros from that family, and takes them all as extra. Among counts it
+        takes only half of them so.
+        """
         return self.family.data_support().values.kind == "real"
 
     def data_support(self) -> Support:
@@ -510,7 +547,7 @@ class zero_inflated(Family[ZeroInflated]):
 
         `sample.weights` `(k, rows)` gives each component's group of rows. For counts, half of their
         zeros are taken to be extra. The result is kept away from 0 and 1, which EM is slow to
-        leave.
+        leave. `key` goes to the inner family's start.
         """
         flags = jnp.where(jnp.isnan(sample.values), jnp.nan, sample.values == 0)
         shares = group_means(flags.astype(sample.values.dtype), sample.weights)

@@ -5,13 +5,16 @@ there, a *table* of probabilities or counts is `(k, 2, d)`, for `k` components: 
 then the ones.
 
 The model `Bernoulli` holds the probabilities of a one, `probs` `(d,)`, or else their `logits`, and
-a `pseudocount` that smooths its fit. The methods named `block_...` and `prior_log_density` get a
-stack of `k` components. The moments, `marginal`, `condition` and `log_tails` get one component, and
-serve the verbs. `Probabilities` is the *domain* of `probs`, which checks and moves the `values` of
-such a parameter. The family `bernoulli` says what data it takes, and starts a fit.
+a `pseudocount` that smooths its fit. `_table` gives the probabilities of both levels, and `_logs`
+their logarithms, but only if it holds logits. The methods named `block_...` and `prior_log_density`
+get a stack of `k` components. The moments, `marginal`, `condition` and `log_tails` get one
+component, and serve the *verbs* (the public functions). `Probabilities` is the *domain* of `probs`,
+which checks and moves the `values` of such a parameter. The family `bernoulli` says what data it
+takes, and starts a fit.
 
 For a block of rows, an E-step's `infer` gives the *scores*, which are log-probabilities
 `(k, rows)`, and what is `hidden`, which `statistics` weighs by the responsibilities `(k, rows)`.
+The sums of all the blocks give the table of counts that the M-step takes.
 
 - `_BinaryEStep` is the *direct* form, and holds the tables `probs` and `logs`. A *gap*, or missing
   value, is left out, unless hard EM `fills_missing` ones with the likelier level. On sparse rows,
@@ -64,7 +67,10 @@ class Probabilities(Domain):
     rule = "between 0 and 1"
 
     def excludes(self, values: Any) -> Any:
-        """Flag the `values` that lie outside the domain."""
+        """Flag the `values` that lie outside the domain.
+
+        The check of a model refuses those.
+        """
         return (values < 0) | (values > 1)
 
     def constrain(self, free: Free, name: str, values: Array, unit: Array | float) -> Array:
@@ -78,7 +84,11 @@ class Probabilities(Domain):
         return jnp.minimum(jax.nn.sigmoid(odds), jnp.maximum(values, 1 - levels.PROBABILITY_FLOOR))
 
     def add(self, values: Array, change: Array) -> Array:
-        """Add a `change` that accelerated EM has extrapolated, but stop short of 0 and of 1."""
+        """Add to `values` a `change` that accelerated EM extrapolated, but stop short of 0 and 1.
+
+        `add_to_positive` lets the distance to either end shrink only to a share of itself, and not
+        below the least probability that an M-step gives.
+        """
         lower = add_to_positive(values, change, levels.PROBABILITY_FLOOR)
         higher = 1 - add_to_positive(1 - values, -change, levels.PROBABILITY_FLOOR)
         return jnp.where(change > 0, higher, lower)
@@ -115,14 +125,21 @@ class Bernoulli(Model):
 
     @property
     def _logs(self) -> Array | None:
-        """The log-probabilities of 0 and 1, on axis 1, from the logits. `None` if it has none."""
+        """The log-probabilities of 0 and 1, on axis 1, from the logits. `None` if it has none.
+
+        Scores and tails use these, since the probabilities of extreme logits would round to 0 or 1.
+        """
         if self.logits is None:
             return None
         return jax.nn.log_sigmoid(jnp.stack([-self.logits, self.logits], axis=1))
 
     @property
     def _table(self) -> Array:
-        """The probabilities of 0 and of 1: `(k, 2, d)` for a stack, and `(d, 2)` for one model."""
+        """The probabilities of 0 and of 1: `(k, 2, d)` for a stack, and `(d, 2)` for one model.
+
+        The E-step, the M-step and the prior work on both levels, as `levels.py` does. The tails of
+        one model do too.
+        """
         logs = self._logs
         return jnp.stack([1 - self.probs, self.probs], axis=1) if logs is None else jnp.exp(logs)
 
@@ -138,8 +155,10 @@ class Bernoulli(Model):
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
         """Return the E-step of this stack, for dense or sparse rows.
 
-        `form` says whether values may be missing, and whether the expanded form is wanted. That
-        form serves only dense, complete rows. `hard` says whether hard EM fills in missing values.
+        `form.missing` says whether values may be missing, and `hard.missing` whether hard EM fills
+        them in. `form.expanded` asks for the expanded form, which serves only dense, complete rows.
+        The defaults `COMPLETE` and `SOFT` set none of these flags. `EitherLayout` sends each block
+        to the dense E-step, or to the direct form's two methods for sparse rows.
         """
         direct = _BinaryEStep(self._table, form, hard, self._logs)
         is_expanded = form.expanded and not form.missing
@@ -202,12 +221,17 @@ class _BinaryEStep(levels.LevelEStep):
     def score_sparse(self, rows: Sparse) -> Array:
         """Score sparse rows as a row of zeros, plus the log-odds of each stored one.
 
-        A row that has a zero where a one is certain scores -inf.
+        A row that has a zero where a one is certain scores -inf. `self.logs` holds the log of such
+        a zero as the huge, finite `IMPOSSIBLE`. `self.missing` says whether rows may have gaps.
         """
         zeros, ones = self.logs[:, 0], self.logs[:, 1]
 
         def total(of_zeros: Array, of_ones: Array, of_gaps: Array) -> Array:
-            """Return `(k, rows)`: each row's sum of a term `(k, d)` for each zero, one and gap."""
+            """Return `(k, rows)`: each row's sum of a term `(k, d)` for each zero, one and gap.
+
+            Every entry first takes the term of a zero, and the stored ones and gaps then exchange
+            it for their own.
+            """
             scores = of_zeros.sum(1, keepdims=True) + rows.times(of_ones - of_zeros)
             return scores + rows.times(of_gaps - of_zeros, of_gaps=True) if self.missing else scores
 
@@ -258,7 +282,8 @@ class _LogOddsEStep(EStep):
         `logs` are its logarithms, if the model holds those more exactly. `cancellation` is the
         factor by which this form magnifies rounding, and a pass takes the direct form if it is
         large. It compares the size of the baseline with that of a typical score, which is the
-        entropy, and is infinite if any probability is zero. `row_cost` sets the size of a block.
+        entropy, and is infinite if any probability is zero. `row_cost` is about how many numbers a
+        row needs at once, and sets the size of a block.
         """
         k, _, d = table.shape
         self.is_one_usual = table[:, 1].mean(0, keepdims=True) > 0.5
@@ -271,23 +296,35 @@ class _LogOddsEStep(EStep):
         self.row_cost = d + 4 * k
 
     def _by_rarity(self, zeros: Array, ones: Array) -> tuple[Array, Array]:
-        """Turn values for (zeros, ones) into values for (usual, rare) levels, or back again."""
+        """Turn values for (zeros, ones) into values for (usual, rare) levels, or back again.
+
+        The two arrays `(k, d)` are swapped in the columns that `is_one_usual` flags. The scores
+        need their logarithms in the order of rarity, and the M-step needs its counts in that of the
+        levels.
+        """
         return jnp.where(self.is_one_usual, ones, zeros), jnp.where(self.is_one_usual, zeros, ones)
 
     def infer(self, block: Block) -> tuple[Array, Array]:
-        """Score complete rows, and keep as hidden the flags `(rows, d)` of their departures."""
+        """Score complete rows, and keep as hidden the flags `(rows, d)` of their departures.
+
+        `is_one_usual` `(1, d)` flags the columns whose usual level is 1, where a zero departs.
+        """
         departures = jnp.abs(block.values - self.is_one_usual)
         return matmul(self.log_odds, departures.T) + self.baseline, departures
 
     def statistics(self, hidden: Array, responsibilities: Array) -> tuple[Array, Array]:
-        """Return the summed responsibilities `(k, 1)`, and the weighted departures `(k, d)`."""
+        """Return the summed responsibilities `(k, 1)`, and the weighted departures `(k, d)`.
+
+        `hidden` `(rows, d)` flags the departures. `finish` turns the totals into a table of counts.
+        """
         return responsibilities.sum(1, keepdims=True), matmul(responsibilities, hidden)
 
     def finish(self, statistics: tuple[Array, Array]) -> Array:
         """Return the table of weighted counts that the M-step takes, once a pass is over.
 
         `statistics` is the total responsibility `(k, 1)`, and the weight `(k, d)` of the rare
-        levels.
+        levels. The usual levels have the rest, and `_by_rarity` puts each column's pair back in the
+        order of zeros and ones.
         """
         total, rare = statistics
         return jnp.stack(self._by_rarity(total - rare, rare), axis=1)
@@ -331,7 +368,9 @@ class bernoulli(Family[Bernoulli]):
         """Return a first stack, from the frequencies of ones in each component's group of rows.
 
         `sample.weights` `(k, rows)` gives the groups. Their frequencies are drawn toward those of
-        all rows, since EM never leaves a zero.
+        all rows, since EM never leaves a zero. `levels.start` does that for dense rows, and
+        `levels.smoothed` for the counts of sparse ones, in which `exposure` is the weight of a
+        column's observed entries. The start needs no random `key`.
         """
         if not is_sparse(sample.values):
             table = levels.start(sample.values, sample.weights, _BOTH_LEVELS)

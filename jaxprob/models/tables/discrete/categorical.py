@@ -3,11 +3,12 @@
 The model `Categorical` holds `probs` `(..., d, levels)`, or else `logits`, and a `pseudocount` that
 smooths its fit. Columns may differ in their number of levels, which the option `levels` then lists.
 The array is as wide as the most, and the rest of a row is *padding*. The arithmetic is in
-`levels.py`, which takes `(k, levels, d)`, so the arrays are transposed on the way.
+`levels.py`, which takes `(k, levels, d)`, so the arrays are transposed on the way. `_is_valid`
+flags the real levels in that layout.
 
 The methods named `block_...` and `prior_log_density` get a stack of `k` components. The moments,
-`marginal`, `condition` and `log_tails` get one component, and serve the verbs. The moments treat
-the codes 0, 1, 2, ... of the levels as numbers.
+`marginal`, `condition` and `log_tails` get one component, and serve the *verbs* (the public
+functions). The moments treat the codes 0, 1, 2, ... of the levels as numbers.
 
 A *domain* checks, moves and counts the `values` of one parameter, whose `name` is for errors and
 look-up. `_Levels` is that of `probs`, and `_LevelLogits` that of `logits`. They know the padding
@@ -81,29 +82,45 @@ class Categorical(Model):
 
     @property
     def _shape(self) -> tuple[int, ...]:
-        """The shape `(..., d, levels)` of the probabilities or logits that the model holds."""
+        """The shape `(..., d, levels)` of the probabilities or logits that the model holds.
+
+        The support and the flags of the padding take their sizes from it. Reading `probs` would not
+        do, since a model of logits needs those flags to work its `probs` out.
+        """
         return (self.probs if self.logits is None else self.logits).shape
 
     @property
     def _is_valid(self) -> np.ndarray:
-        """Flags `(1, levels, d)` of the levels that each column has, as `levels.py` takes them."""
+        """Flags `(1, levels, d)` of the levels that each column has, as `levels.py` takes them.
+
+        The M-step and the prior use them to leave out the padding.
+        """
         d, most = self._shape[-2:]
         return valid_levels(self.levels or most, d)
 
     @property
     def _is_level(self) -> np.ndarray:
-        """Flags of the levels that each column has, in the shape of `probs`."""
+        """Flags of the levels that each column has, in the shape of `probs`.
+
+        The domains use them to check, move and count only the real levels, and `_logs` to mask the
+        padding.
+        """
         return np.broadcast_to(self._is_valid[0].T, self._shape)
 
     @property
     def _logs(self) -> Array:
-        """The log-probabilities of a model that holds logits, with -inf for the padding."""
+        """The log-probabilities of a model that holds logits, with -inf for the padding.
+
+        Its `probs` come from these. Scores and tails use them directly, so that extreme logits do
+        not underflow.
+        """
         return jax.nn.log_softmax(jnp.where(self._is_level, self.logits, -jnp.inf))
 
     def declared_fields(self) -> list[Declared]:
         """List the fields with their domains and axes, from which checks and moves are derived.
 
         `probs` and `logits` get domains that ignore the padding, and any sizes that `levels` fixes.
+        `refined` puts those in place of the declared ones.
         """
         axes = (len(self.levels), max(self.levels)) if self.levels else ("d", "levels")
         domains = {"probs": (_Levels(self), axes), "logits": (_LevelLogits(self), axes)}
@@ -116,8 +133,9 @@ class Categorical(Model):
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
         """Return the E-step that scores and counts rows under this stack.
 
-        `form` says whether values may be missing, and `hard` whether hard EM fills them in. Logits
-        give their logarithms directly, so that extreme ones do not underflow.
+        `form.missing` says whether values may be missing, and `hard.missing` whether hard EM fills
+        them in. The defaults `COMPLETE` and `SOFT` set neither flag. Logits give their logarithms
+        directly, so that extreme ones do not underflow.
         """
         return LevelEStep(self.probs.mT, form, hard, None if self.logits is None else self._logs.mT)
 
@@ -160,7 +178,10 @@ class Categorical(Model):
 
     @property
     def _codes(self) -> Array:
-        """The levels 0, 1, 2, ... as floats `(1, levels)`, of which the moments are taken."""
+        """The levels 0, 1, 2, ... as floats `(1, levels)`.
+
+        `mean_vector` and `covariance_matrix` take them as the values of a column.
+        """
         return jnp.arange(self.probs.shape[-1], dtype=float)[None]
 
     def log_tails(self, row: Array) -> Tails:
@@ -184,7 +205,10 @@ class _Levels(Distributions):
     """The distributions of columns that may have fewer levels than the array."""
 
     def __init__(self, model: Categorical) -> None:
-        """Keep `model` for its padding, and stop accelerated steps at the M-step's floor."""
+        """Keep `model`, whose `_is_level` shows the padding, and set the least probability.
+
+        Accelerated EM takes no probability below `least`, which is the floor of the M-step too.
+        """
         super().__init__(least=PROBABILITY_FLOOR)
         self.model = model
 
@@ -210,7 +234,11 @@ class _LevelLogits(Logits):
     """The domain of logits. Those past a column's last level are ignored, and are not counted."""
 
     def __init__(self, model: Categorical) -> None:
-        """Count the free parameters as for probabilities, so that the padding is left out."""
+        """Borrow `free_count` from the domain of the `model`'s probabilities.
+
+        The method counts the free parameters for BIC: one fewer than its levels for each column, so
+        that the padding is left out.
+        """
         self.free_count = _Levels(model).free_count  # type: ignore[method-assign]
 
 
@@ -236,7 +264,8 @@ class categorical(LevelFamily[Categorical]):
         """Return a first stack, from the frequencies of the levels in each component's group.
 
         `sample.weights` `(k, rows)` gives the groups of rows. Their frequencies are drawn toward
-        those of all rows, since EM never leaves a zero.
+        those of all rows, since EM never leaves a zero. `start` does both, and gives
+        `(k, levels, d)`. The start needs no random `key`.
         """
         levels = level_counts(self.levels)
         probs = start(sample.values, sample.weights, valid_levels(levels, sample.values.shape[1]))

@@ -7,12 +7,15 @@ of levels, for all columns or for each, and `pseudocount` is what fitting adds t
 count. A slot's *mass* is its probability, and that of the vacancies is their total.
 
 A *stack* is a model whose arrays have a first axis of `k` components. `_table` gives one as a
-`Table` (`table.py`), which has the arithmetic. The methods that fit and count get a stack. The
-moments, `marginal` and `condition` get one component, and serve the verbs, so they make a stack of
-one and undo it. Accelerated EM measures and applies a `change`, which has the form of a model but
-holds differences of the arrays.
+`Table` (`table.py`), which has the arithmetic, and `_with_table` turns that back into a model. A
+`Table` has the logs `log_cells` and `log_vacancies` of its numbers of cells and of vacancies, and
+flags `is_used` of its slots. The methods that fit and count get a stack. The moments, `marginal`
+and `condition` get one component, and serve the *verbs* (the public functions), so they make a
+stack of one and undo it. Accelerated EM measures and applies a `change`, which has the form of a
+model but holds differences of the arrays.
 
 The family `joint_table` has the options `levels` and `pseudocount`. It chooses the cells to list.
+`is_number(pseudocount)` is false for a plain 0.0, for which no smoothing is compiled.
 """
 
 import math
@@ -84,29 +87,36 @@ class JointTable(Model):
 
     @property
     def probs(self) -> Array:
-        """`(m,)`, the probabilities of `rows`."""
+        """The probabilities `(m,)` of the listed `rows`, for users, summaries and the moments."""
         return _probabilities(self.log_probs)
 
     @property
     def _sizes(self) -> tuple[int, ...]:
-        """The number of levels of each column."""
+        """The number of levels of each column, as a tuple even if `levels` is one number for all.
+
+        A `Table` takes them so, and their product is the number of cells.
+        """
         return _column_sizes(self.levels, self.rows.shape[-1])
 
     @property
     def _table(self) -> Table:
+        """This stack as a `Table`, on which the E-step, the M-step and marginals do their work."""
         return Table(self.rows, self.log_probs, self.log_unlisted, self._sizes)
 
     def declared_fields(self) -> list[Declared]:
         """List the fields with their domains and axes, from which checks and moves are derived.
 
         `rows` is never fitted, and must be as wide as `levels` if that has a number for each
-        column.
+        column. `refined` gives it that domain and those axes, in place of the declared ones.
         """
         width = len(self.levels) if isinstance(self.levels, tuple) else "d"
         return refined(super().declared_fields(), rows=(Fixed(Domain()), ("m", width)))
 
     def check_values(self) -> None:
-        """Raise unless each slot is unused or holds a distinct valid cell, and the total is 1."""
+        """Raise unless each slot is unused or holds a distinct valid cell, and the total is 1.
+
+        Verbs check the models that they receive by this, on NumPy arrays with any leading axes.
+        """
         rows, is_used = self.rows, self.rows[..., 0] >= 0
         is_level = (rows >= 0) & (rows < np.array(self._sizes)) & (rows == rows.round())
         require("rows", rows, np.where(is_used[..., None], is_level, rows == -1), "levels")
@@ -119,7 +129,8 @@ class JointTable(Model):
     def _masses(self, xp: Any) -> AnyArray:
         """Return the probabilities `(..., m + 1)` of each slot, and then of all vacancies together.
 
-        `xp` is `numpy` or `jax.numpy`.
+        The checks need them to sum to 1, and accelerated EM weighs a change by them. `xp` is
+        `numpy` or `jax.numpy`.
         """
         is_used, log_cells = self.rows[..., 0] >= 0, sum(map(math.log, self._sizes))
         with np.errstate(divide="ignore", over="ignore", invalid="ignore"):
@@ -151,7 +162,8 @@ class JointTable(Model):
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
         """Return the E-step that scores and counts rows under this stack.
 
-        `form` says whether values may be missing, and `hard` whether hard EM fills them in.
+        `form.missing` says whether values may be missing, and `hard.missing` whether hard EM fills
+        them in. The defaults `COMPLETE` and `SOFT` set neither flag.
         """
         return TableEStep(self._table, form, hard)
 
@@ -177,7 +189,11 @@ class JointTable(Model):
         return self._with_table(counts.normalized(table)), Diagnostics()
 
     def _with_table(self, table: Table) -> "JointTable":
-        """Return the model of `table`, which may have fewer columns, with this pseudocount."""
+        """Return the model of `table`, which may have fewer columns, with this pseudocount.
+
+        The M-step, the moves, marginals and conditioning all work on a `Table`, and return through
+        this.
+        """
         levels = self.levels if isinstance(self.levels, int) else table.sizes
         # The attribute shows one number, while `vars` has the copy that each component holds.
         pseudocount = vars(self)["pseudocount"]
@@ -218,7 +234,10 @@ class JointTable(Model):
         return zeros._with_table(Table(zeros.rows, *logs, self._sizes))
 
     def moved_by(self, change: "JointTable") -> "JointTable":
-        """Add `change` to the log-probabilities, by at most 1 each, and normalise them again."""
+        """Add `change` to the log-probabilities, by at most 1 each, and normalise them again.
+
+        Accelerated EM takes its extrapolated step by this. `moved_by_free` adds and normalises.
+        """
         moves = {"log_probs": change.log_probs, "log_unlisted": change.log_unlisted}
         return self.moved_by_free(lambda name, _: jnp.clip(moves[name], -1, 1))
 
@@ -242,9 +261,11 @@ class JointTable(Model):
         return len(self.rows) * (float(cells) - 1) if cells < 2**100 else math.inf
 
     def mean_vector(self) -> Array:
+        """Return the mean `(d,)` of a row, with the levels 0, 1, 2, ... taken as numbers."""
         return as_stack(self)._moments()[0][0]
 
     def covariance_matrix(self) -> Array:
+        """Return the covariance `(d, d)` of a row, with the levels taken as numbers."""
         return as_stack(self)._moments()[1][0]
 
     def marginal(self, columns: Columns) -> "JointTable":
@@ -254,8 +275,8 @@ class JointTable(Model):
     def condition(self, columns: Columns, values: Array, rest: Columns) -> "JointTable":
         """Return the table of the columns `rest`, given that `columns` hold `values`.
 
-        The cells that agree with `values` are kept and normalised. If none of them can occur, the
-        result is uniform.
+        `project` keeps the cells that agree with the `evidence`, and those are then normalised. If
+        none of them can occur, the result is uniform.
         """
         evidence = jnp.full(self.rows.shape[-1], jnp.nan, float).at[np.array(columns)].set(values)
         table = as_stack(self)._table.project(rest, evidence)
@@ -264,8 +285,10 @@ class JointTable(Model):
     def _moments(self) -> tuple[Array, Array]:
         """Return the means `(k, d)` and the covariances `(k, d, d)` of a stack.
 
-        The table is split into a uniform one, in which every cell has a vacancy's probability, and
-        the `excess` of each listed cell over that. The moments of the first have a closed form.
+        They treat the levels 0, 1, 2, ... as numbers, and serve `mean_vector` and
+        `covariance_matrix`. The table is split into a uniform one, in which every cell has a
+        vacancy's probability, and the `excess` of each listed cell over that. The moments of the
+        first have a closed form.
         """
         table, sizes = self._table, np.array(self._sizes, self.rows.dtype)[None]
         uniform = jnp.exp(self.log_unlisted + table.log_cells)[:, None]
@@ -316,7 +339,11 @@ def _held_in_floats(support: Support) -> Support:
 
 
 def _column_sizes(levels: int | tuple[int, ...], d: int) -> tuple[int, ...]:
-    """Return the number of levels of each of `d` columns."""
+    """Return the number of levels of each of `d` columns.
+
+    `levels` is one number for all the columns, or has one for each already. The product of the
+    result is the number of cells.
+    """
     return levels if isinstance(levels, tuple) else (levels,) * d
 
 
@@ -342,8 +369,9 @@ class joint_table(LevelFamily[JointTable]):
     def keeps_all_rows(self, block: Array, count: int) -> bool:
         """Return whether the table lists the data's `count` rows, because its cells are too many.
 
-        `block` is some of the data, and gives only the number of columns. If the answer is yes, the
-        start gets all of the rows, as `Sample.source`.
+        They are too many if they outnumber both the rows and `_SMALL_TABLE`. Otherwise every cell
+        is listed. `block` is some of the data, and gives only the number of columns. If the answer
+        is yes, the start gets all of the rows, as `Sample.source`.
         """
         sizes = _column_sizes(level_counts(self.levels), block.shape[1])
         return math.prod(sizes) > max(_SMALL_TABLE, count)
@@ -351,13 +379,14 @@ class joint_table(LevelFamily[JointTable]):
     def block_start(self, key: Array, sample: Sample) -> JointTable:
         """Return a first stack, whose listed cells have the probabilities of independent columns.
 
-        `sample.weights` `(k, rows)` gives each component's group of rows, whose frequencies are
-        used. `sample.source` is `None` if every cell can be listed. Otherwise it holds all `n` rows
-        of the data, and the distinct ones are listed, with each missing value as its column's
-        commonest level.
+        `sample.weights` `(k, rows)` gives each component's group of rows, whose smoothed
+        frequencies `(k, levels, d)` are `independent`. `sample.source` is `None` if every cell can
+        be listed. Otherwise it holds all `n` rows of the data, and the distinct ones are listed,
+        with each missing value as its column's commonest level.
 
         A tenth of the probability is spread evenly over the listed cells, since EM never leaves a
-        zero. One M-step, as if each component had `n / k` rows, then applies the pseudocount.
+        zero. One M-step, as if each component had `n / k` rows, then applies the pseudocount. The
+        start needs no random `key`.
         """
         n, d, k = sample.size, sample.values.shape[1], len(sample.weights)
         levels = level_counts(self.levels)
@@ -392,5 +421,8 @@ class joint_table(LevelFamily[JointTable]):
 
 @program
 def _probabilities(log_probs: Array) -> Array:
-    """Return `exp(log_probs)` for the property `probs`, by one of the package's cached programs."""
+    """Return `exp(log_probs)`, for the property `probs`.
+
+    `@program` compiles it through the package's own cache of programs, as `jax.jit` would.
+    """
     return jnp.exp(log_probs)

@@ -15,6 +15,7 @@ log-probabilities `(k, rows)`, and as `hidden` the block itself, which the other
 Responsibilities are `(k, rows)`, and `component` `(rows,)` names the one that each row is drawn
 from. A missing value is left out, unless hard EM `fills_missing` ones with the component's
 likeliest level. If it `has_few` levels, 32 at most, it multiplies by their one-hot *indicators*.
+`self.levels` is their number, in the column that has most.
 """
 
 import dataclasses
@@ -60,13 +61,19 @@ _START_SMOOTHING = 0.1
 
 
 def as_codes(x: Array) -> Array:
-    """Return levels that are held as floats or integers as int32, with -1 for missing values."""
+    """Return levels that are held as floats or integers as int32, with -1 for missing values.
+
+    The codes can then index a table, whichever type the data came in.
+    """
     is_float = jnp.issubdtype(x.dtype, jnp.floating)
     return (jnp.where(jnp.isnan(x), -1, x) if is_float else x).astype(jnp.int32)
 
 
 def indicators(block: Array, levels: int) -> Array:
-    """Return the one-hot form `(rows, levels, d)` of `block`. A missing value is all zeros."""
+    """Return the one-hot form `(rows, levels, d)` of `block`. A missing value is all zeros.
+
+    A product with it scores or counts the rows. `levels` is the number of levels.
+    """
     is_level = block[:, None] == jnp.arange(levels, dtype=block.dtype)[None, :, None]
     return is_level.astype(working_dtype())
 
@@ -74,14 +81,19 @@ def indicators(block: Array, levels: int) -> Array:
 def require_table(levels: int | tuple[int, ...], d: int) -> None:
     """Raise if one component's table of probabilities would exceed the limit on a model's size.
 
-    The table is the greatest of `levels` by `d` columns.
+    `levels` is the number of levels, for all of the `d` columns or for each. The table has
+    `max(levels) * d` entries.
     """
     advice = "number the levels 0, 1, 2 and so on, or merge rare ones"
     require_size("the table of levels", int(np.max(levels)) * d, MOST_PARAMETERS, advice)
 
 
 def valid_levels(levels: int | tuple[int, ...], d: int) -> np.ndarray:
-    """Return the flags `(1, most levels, d)` of the levels that each column has."""
+    """Return the flags `(1, most levels, d)` of the levels that each column has.
+
+    They are the `is_valid` of the other functions. `levels` is the number of levels, for all of the
+    `d` columns or for each. This raises if a table of that size would be too large.
+    """
     require_table(levels, d)
     return np.arange(np.max(levels))[None, :, None] < np.broadcast_to(levels, d)[None, None]
 
@@ -89,7 +101,9 @@ def valid_levels(levels: int | tuple[int, ...], d: int) -> np.ndarray:
 def count_levels(block: Array, weights: Array, levels: int) -> Array:
     """Return the counts `(k, levels, d)` of each level in `block`, under `weights` `(k, rows)`.
 
-    Few levels are counted by a product with their indicators, and many by a scatter.
+    The M-step and the starts normalise these. Few levels are counted by a product with their
+    indicators. Many are counted by `scatter_sum`, which adds each row's weights at the places that
+    `_cells` gives its entries in the flattened table.
     """
     rows, d = block.shape
     if levels <= _MOST_INDICATORS:
@@ -114,8 +128,8 @@ def estimate(counts: Array, pseudocount: Any, is_valid: np.ndarray, previous: Ar
     """Return the M-step's probabilities: `counts + pseudocount`, normalised over the levels.
 
     `pseudocount` is a number, or `(k,)`. A column with no counts keeps its `previous`
-    probabilities. Every valid level is then raised to `PROBABILITY_FLOOR`, and the result is
-    normalised again.
+    probabilities. Every valid level is then raised to the tiny `PROBABILITY_FLOOR`, so that it
+    still scores finitely, and the result is normalised again.
     """
     counts = jnp.where(is_valid, jnp.maximum(counts, 0) + jnp.reshape(pseudocount, (-1, 1, 1)), 0)
     probs = ratio(counts, counts.sum(1, keepdims=True), previous)
@@ -139,8 +153,9 @@ def log_prior(probs: Array, pseudocount: Any, is_valid: Any) -> Array | float:
 def embed(block: Array, weights: Array, levels: int) -> Array:
     """Return features for k-means, `(rows, features)`: the centred indicators of the levels.
 
-    They are not scaled, which would let rare levels decide the start. Levels from
-    `_MOST_INDICATORS` up share the indicators of lower ones, which bounds the number of features.
+    They are centred under the rows' `weights` `(rows,)`, and are NaN for a missing value. They are
+    not scaled, which would let rare levels decide the start. Levels from `_MOST_INDICATORS` up
+    share the indicators of lower ones, which bounds the number of features.
     """
     folded = indicators(block % _MOST_INDICATORS, min(levels, _MOST_INDICATORS))
     features = jnp.where(is_missing(block)[:, None], jnp.nan, folded).reshape(len(block), -1)
@@ -180,7 +195,10 @@ class LevelFamily(Family[M]):
     numeric_options = ("pseudocount",)
 
     def __post_init__(self) -> None:
-        """Check the options, and hold `levels` as a number or a tuple, which can be hashed."""
+        """Check the options, and hold `levels` as a number or a tuple, which can be hashed.
+
+        `pseudocount` must not be negative, and may be traced.
+        """
         object.__setattr__(self, "levels", level_counts(self.levels))
         object.__setattr__(self, "pseudocount", numeric_option("pseudocount", self.pseudocount))
 
@@ -206,9 +224,10 @@ class LevelEStep(EStep):
     def __init__(self, probs: Array, form: Form, hard: Hard, logs: Array | None = None) -> None:
         """Take `probs` `(k, levels, d)`, and their `logs` if the model holds those more exactly.
 
-        `form` says whether values may be missing, and `hard` whether hard EM fills them in. The log
-        of zero is held as the finite `IMPOSSIBLE`, so that it can be multiplied by zero. `row_cost`
-        is about how many numbers a row needs at once, and sets the size of a block.
+        `form.missing` says whether values may be missing, and `hard.missing` whether hard EM fills
+        them in. The log of zero is held as the finite `IMPOSSIBLE`, so that it can be multiplied by
+        zero. `row_cost` is about how many numbers a row needs at once, and sets the size of a
+        block.
         """
         (k, self.levels, d), self.probs = probs.shape, probs
         self.logs = safe_log(probs, IMPOSSIBLE) if logs is None else jnp.maximum(logs, IMPOSSIBLE)
@@ -219,7 +238,9 @@ class LevelEStep(EStep):
     def infer(self, block: Block) -> tuple[Array, Array]:
         """Score each row by the sum of `log probs[x[j], j]` over the columns, and keep the rows.
 
-        That is a product with the indicators if the levels are few, and otherwise a look-up.
+        That is a product with the indicators if the levels are few, and otherwise a look-up at the
+        places that `_cells` gives in the flattened table. A filled value scores as the likeliest
+        level.
         """
         x = block.values
         logs = self.logs.reshape(len(self.logs), -1)
@@ -236,7 +257,8 @@ class LevelEStep(EStep):
     def statistics(self, hidden: Array, responsibilities: Array) -> Array:
         """Return the counts `(k, levels, d)`: the summed responsibilities of each level's rows.
 
-        The M-step normalises their total over all the blocks.
+        The M-step normalises their total over all the blocks. Under hard EM, the weight of the
+        missing values goes to each component's likeliest level.
         """
         counts = count_levels(hidden, responsibilities, self.levels)
         if not self.fills_missing:
@@ -251,16 +273,20 @@ class LevelEStep(EStep):
     def sampler(self, length: int | None) -> Sampler:
         """Return a function that draws levels `(rows, d)` from a key, `component` and covariates.
 
-        Few levels are drawn by inverting their running sums. Many are drawn by the alias method,
-        whose tables are built here once, and not for each block. `length` is for sequences, and is
-        unused.
+        Few levels are drawn by `pick_in_rows`, which inverts their running sums. Many are drawn by
+        the alias method, whose tables are built here once, and not for each block. `length` is for
+        sequences, and is unused.
         """
         if self.has_few:
             return lambda key, component, _: pick_in_rows(key, self.probs.mT[component])
         cells, d = alias_tables(self.probs.mT), self.probs.shape[2]
 
         def draw(key: Array, component: Array, covariates: Array | None = None) -> Array:
-            """Draw each entry from the alias table of its row's component and its column."""
+            """Draw each entry from the alias table of its row's component and its column.
+
+            `tables` `(rows, d)` numbers those tables within `cells`, and `random_words` gives each
+            entry its random bits. No covariates are used.
+            """
             tables = component[:, None] * d + jnp.arange(d, dtype=jnp.int32)[None]
             return alias_draw(cells, tables, random_words(key, tables.shape))
 
@@ -269,7 +295,8 @@ class LevelEStep(EStep):
     def fill(self, hidden: Array, responsibilities: Array) -> Array:
         """Impute `(rows, d)`: each entry's likeliest level, under the row's mixture of components.
 
-        With many levels the columns go in turn, and those with no missing value are skipped.
+        The caller takes only the missing entries. With many levels the columns go in turn, and
+        those with no missing value are skipped.
         """
         if self.has_few:
             return einsum("kr,kld->rld", responsibilities, self.probs).argmax(1)
@@ -296,7 +323,11 @@ def _likeliest_levels(probs: Array, is_wanted: Array, responsibilities: Array) -
     levels, size = probs.shape[1], min(probs.shape[1], _LEVELS_AT_ONCE)
 
     def try_levels(turn: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
-        """Update each row's `best` level and its probability, from the next stretch of levels."""
+        """Update each row's `best` level and its probability, from the stretch number `turn`.
+
+        The last stretch is moved back to fit. `first_max` gives the index and the value of a
+        maximum.
+        """
         first = jnp.minimum(turn * size, levels - size).astype(jnp.int32)
         stretch = lax.dynamic_slice_in_dim(probs, first, size, 1)
         level, probability = first_max(matmul(stretch.T, responsibilities), 0)

@@ -3,8 +3,8 @@
 The model `Multinomial` holds `probs` `(d,)`, which sum to 1, and a `pseudocount` that smooths its
 fit. The methods named `block_...` and `prior_log_density` get a stack of `k` components, with
 `probs` `(k, d)`. The moments, `marginal`, `condition`, `draw` and `log_tails` get one component,
-and serve the verbs. The moments are those of a row whose total is 1. The family `multinomial` says
-what data it takes, and starts a fit.
+and serve the *verbs* (the public functions). The moments are those of a row whose total is 1. The
+family `multinomial` says what data it takes, and starts a fit.
 
 A row with missing entries is a multinomial over the others. Its *total* is theirs, and its *mass*
 is their probability, by which `probs` is divided.
@@ -17,6 +17,8 @@ that each row is drawn from.
 
 `as_counts` gives dense or sparse rows `x` the products `times(table)`, which is `table @ x.T`, and
 `summed(weights)`, which is `weights @ x`. With `of_gaps`, flags of the missing entries replace `x`.
+`IMPOSSIBLE` is a finite stand-in for log 0, and `possible` turns a score that has it among its
+terms into -inf.
 
 `models/tables/regression/e_step.py` also uses `multinomial_log_prob` and `unseen_counts`.
 """
@@ -87,7 +89,12 @@ class Multinomial(Model):
         )
 
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
-        """Return the stack's E-step. It has one form, and ignores the options of `hard` EM."""
+        """Return the E-step that scores and counts rows under this stack.
+
+        Only `form.missing` is read, which says whether blocks may hold NaN, and is false in the
+        default `COMPLETE`. The E-step has no faster form, and ignores `hard`, by which hard EM asks
+        to fill in missing values.
+        """
         return _MultinomialEStep(self.probs, form.missing)
 
     def block_m_step(self, statistics: Array) -> tuple["Multinomial", Diagnostics]:
@@ -161,7 +168,7 @@ class Multinomial(Model):
 
 
 def multinomial_log_prob(x: Array, probs: Array, axis: int) -> Array:
-    """Return the log-probability of the counts `x` given their total, along `axis`.
+    """Return the log-probability of the counts `x` given their total, under `probs` along `axis`.
 
     The usual formula cancels for large counts. So this scores them as Poisson counts with the rates
     `total * probs`, and subtracts the Poisson score of their total.
@@ -176,6 +183,8 @@ def unseen_counts(key: Array, totals: Array, odds: Array) -> Array:
 
     `odds` `(rows, d)` is each column's probability over the row's mass. The draw is negative
     multinomial: Poisson counts whose rates are `odds` times a gamma variable of shape `totals`.
+    `poisson_offsets` gives a draw less the whole part of its rate. Imputation keeps only the draws
+    of the missing entries.
     """
     first, second = jax.random.split(key)
     size = jnp.where(totals > 0, jax.random.gamma(first, jnp.maximum(totals, 1)), 0)
@@ -204,6 +213,7 @@ class _MultinomialEStep(EStep):
             log p(x) = log(total!) - sum(log(x!)) + x @ log(probs) - total * log(mass)
 
         Sparse rows take this formula as it stands, and are scored again if its rounding would show.
+        Dense rows go to `_of_dense`, which arranges it so that it does not cancel.
         """
         rows = as_counts(block.values)
         if isinstance(rows, Dense):
@@ -229,7 +239,11 @@ class _MultinomialEStep(EStep):
         scales = ratio(totals[None], mass + (self.probs.sum(1, keepdims=True) - 1))
 
         def score(counts: Array, probs: Array, places: Array) -> Array:
-            """Score stored `counts`, given their columns' `probs` and the indices of their rows."""
+            """Score stored `counts` `(segments, size, 1)` as Poissons, at their columns' `probs`.
+
+            `probs` is `(segments, size, k)`. A *segment* is a run of one row's entries, and
+            `places` `(segments,)` has the index of that row, which picks its `scales`.
+            """
             return poisson_log_prob(counts, probs * scales.T[places][:, None])
 
         stored, unstored = sums_over_entries(rows, self.probs, score)
@@ -310,7 +324,8 @@ class multinomial(Family[Multinomial]):
     def start_features(block: Block, weights: Array) -> Array:
         """Return the features by which k-means groups the rows, to start a mixture.
 
-        They come from the rows' *profiles*, which are their counts over their total.
+        They come from the rows' *profiles*, which are their counts over their total. The rows'
+        `weights` are `(rows,)`, and the result is `(rows, features)`.
         """
         return profile_features(block.values, weights)
 
@@ -318,7 +333,8 @@ class multinomial(Family[Multinomial]):
         """Return a first stack: each group's frequencies, drawn toward those of all rows.
 
         `sample.weights` `(k, rows)` gives each component's group. The frequencies of all rows are
-        first drawn toward equal shares in the same way, since EM never leaves a zero.
+        first drawn toward equal shares in the same way, since EM never leaves a zero. The start
+        needs no random `key`.
         """
         counts = as_counts(sample.values).summed(sample.weights)
         probs: Any = 1 / counts.shape[1]

@@ -1,9 +1,10 @@
 """Independent columns of Poisson counts: the model, its E-steps and its family.
 
 The model `Poisson` holds `rates` `(d,)`. Its methods named `block_...` get a stack of `k`
-components, with rates `(k, d)`. Those that serve the verbs get one component: the moments of a row,
-the `marginal` of some `columns`, and the model of the `rest` on `condition` that `columns` hold
-`values`. The family `poisson` says what data it takes, and starts a fit.
+components, with rates `(k, d)`. Those that serve the *verbs* (the public functions) get one
+component: the moments of a row, the `marginal` of some `columns`, and the model of the `rest` on
+`condition` that `columns` hold `values`. The family `poisson` says what data it takes, and starts a
+fit.
 
 An E-step holds `rates` `(k, d)`. For a block of rows, `infer` gives the *scores*, which are
 log-probabilities `(k, rows)`, and the pair `hidden` that its other methods take: the counts with
@@ -11,7 +12,9 @@ zeros for missing ones, and flags of the observed ones, both `(rows, d)`. Respon
 `(k, rows)`, and `component` `(rows,)` names the one that each row is drawn from. A column's
 *exposure* is the total weight of the rows in which it is observed. A missing count is left out,
 unless hard EM `fills_missing` ones with the component's `modes`. `_PoissonEStep` is the *direct*
-form. `_LogRatioEStep` is the *expanded* one, which is faster but rounds more.
+form. `_LogRatioEStep` is the *expanded* one, which is faster but rounds more. An E-step is built
+from two sets of flags: `form.missing` says whether blocks may hold NaN, and `hard.missing` whether
+hard EM fills those in. The defaults `COMPLETE` and `SOFT` set no flag.
 
 Sparse rows have the products `times(table)`, which is `table @ x.T`, and with `of_gaps` the same
 for flags of the missing entries (see `sparse.py`).
@@ -73,7 +76,8 @@ class _Rates(NonNegative):
     def add(self, values: Array, change: Array) -> Array:
         """Return the rates `values` plus an extrapolated `change`, for accelerated EM.
 
-        A rate keeps at least a quarter of its value, and is not taken below the floor of fitting.
+        A rate keeps at least a quarter of its value, and is not taken below `_RATE_FLOOR`, the
+        least rate that an M-step gives.
         """
         return add_to_positive(values, change, _RATE_FLOOR)
 
@@ -105,8 +109,9 @@ class Poisson(Model):
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
         """Return the E-step of this stack, for dense or sparse rows.
 
-        `form` says whether values may be missing, and whether the expanded form is wanted. That
-        form serves only several components, and not `hard.missing`, which fills in missing counts.
+        `form.expanded` asks for the expanded form. The request is granted only to several
+        components, and not if hard EM is to fill in missing counts. `EitherLayout` sends each block
+        to the dense E-step, or to its two methods for sparse rows.
         """
         is_expanded = form.expanded and len(self.rates) > 1 and not (form.missing and hard.missing)
         dense = (_LogRatioEStep if is_expanded else _PoissonEStep)(self.rates, form, hard)
@@ -134,7 +139,11 @@ class Poisson(Model):
         return self.marginal(rest)
 
     def log_tails(self, row: Array) -> Tails:
-        """Return the log-probabilities below and above each count of `row`, for residuals."""
+        """Return the log-probabilities below and above each count of `row`, for residuals.
+
+        `Tails.of_counts` makes them from the logs of `P(X < n)` and `P(X >= n)`, which are the
+        upper and lower tails, at the rate, of a gamma of shape `n`.
+        """
         # Fewer than `n` events have happened if the wait for the `n`th is longer than the rate.
         return Tails.of_counts(row, lambda n: gamma_log_tails(n, self.rates)[::-1])
 
@@ -154,14 +163,17 @@ def _deviance(x: Array, rates: Array) -> Array:
     """Return `rates - x - x log(rates / x)`: how far below `_log_saturated` these rates score.
 
     It is arranged so that it does not cancel for large `x`. A positive count at a rate of 0 gives
-    inf.
+    inf. `relative_deviance(a, b)` is `u - 1 - log u` at `u = a / b`.
     """
     spent = x * relative_deviance(jnp.where((rates == 0) | (x == 0), 1, rates), jnp.maximum(x, 1))
     return jnp.where(x > 0, jnp.where(rates == 0, jnp.inf, spent), rates)
 
 
 def poisson_log_prob(x: Array, rates: Array, is_whole: bool = False) -> Array:
-    """Return the log-probabilities entry by entry. It is quicker if told that `x` `is_whole`."""
+    """Return the Poisson log-probabilities of the counts `x` at `rates`, entry by entry.
+
+    `is_whole` promises that `x` holds whole numbers, which makes it quicker.
+    """
     return _log_saturated(x, is_whole) - _deviance(x, rates)
 
 
@@ -213,14 +225,18 @@ class _PoissonEStep(EStep):
     def score_sparse(self, rows: Sparse) -> Array:
         """Score sparse rows by `x @ log(rates) - sum(rates) - sum(log(x!))`, where observed.
 
-        That takes one sparse product. If its rounding would show, the rows are scored again entry
-        by entry.
+        That takes one sparse product. If its rounding would show, `rescored_if_coarse` has `exact`
+        score the rows again, entry by entry. A filled count adds the score of the mode.
+        `IMPOSSIBLE` is a finite stand-in for log 0, which the caller turns back into -inf.
         """
         scores = rows.times(safe_log(self.rates, IMPOSSIBLE)) - rows.log_factorials[None]
         scores += rows.times(self.rates, of_gaps=True) if self.missing else 0
 
         def exact() -> Array:
-            """Sum the scores of the positive counts, less the rates of the counts that are zero."""
+            """Sum the scores of the positive counts, less the rates of the counts that are zero.
+
+            `sums_over_entries` gives those two sums `(k, rows)`, without cancelling.
+            """
             stored, unstored = sums_over_entries(
                 rows, self.rates, lambda counts, rates, _: poisson_log_prob(counts, rates)
             )
@@ -241,10 +257,10 @@ class _PoissonEStep(EStep):
         return totals + filled * self.modes, exposure + filled
 
     def draw(self, key: Array, component: Array, covariates: Array | None = None) -> Array:
-        """Draw counts as int32, with -1 for one that is too large.
+        """Draw counts `(rows, d)` as int32, with -1 for one that is too large.
 
-        A draw is the whole part of its rate plus an offset. They are added as integers, since
-        floats would round a large count.
+        A draw is the whole part of its rate plus an offset from `poisson_offsets`. They are added
+        as integers, since floats would round a large count. No covariates are used.
         """
         rates = lax.stop_gradient(self.rates)[component]
         whole, offsets = jnp.floor(rates), poisson_offsets(key, rates)
@@ -333,7 +349,9 @@ class poisson(Family[Poisson]):
         """Return a first stack, with each component at the mean counts of its group of rows.
 
         `sample.weights` `(k, rows)` gives the groups. An empty one takes the `overall` means. Rates
-        are kept away from zero, from which EM would hardly move them.
+        are kept away from zero, from which EM would hardly move them. `totals_and_exposure` gives
+        each group's weighted sums of the counts and their exposure, `(k, d)` each. The start needs
+        no random `key`.
         """
         totals, exposure = totals_and_exposure(
             as_counts(sample.values), sample.weights, missing=True

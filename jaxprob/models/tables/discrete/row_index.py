@@ -20,8 +20,9 @@ from jaxprob.numerics.execution import loops
 def _hashes(rows: Array) -> tuple[Array, Array]:
     """Return two independent 32-bit hashes `(m,)` of each of the `rows` `(m, d)`.
 
-    Each entry is salted by its column and scrambled, and the results are added. Among a million
-    distinct rows, the odds that two share both hashes are under 1e-7.
+    The index sorts and searches by this pair. Each entry is salted by its column and scrambled, and
+    the results are added. Among a million distinct rows, the odds that two share both hashes are
+    under 1e-7.
     """
     salts = np.random.default_rng(0).integers(2**32, size=(2, 1, rows.shape[1]), dtype=np.uint32)
     mixed = rows.astype(jnp.int32).astype(jnp.uint32)[None] + salts
@@ -55,7 +56,11 @@ class RowIndex(NamedTuple):
         high, low = _hashes(queries)
 
         def narrow(step: Array, before: Array) -> Array:
-            """Settle the next bit of `before`, the number of hashes that are below each query's."""
+            """Settle the next bit of `before`, the number of hashes that are below each query's.
+
+            `step` counts the bits from the highest. The bit is set if the last hash that it would
+            pass, at `further - 1`, is still below the query's.
+            """
             further = before + (1 << size.bit_length() - 1 - step).astype(jnp.int32)
             own_high, own_low = self.high[further - 1], self.low[further - 1]
             is_less = (own_high < high) | ((own_high == high) & (own_low < low))

@@ -2,15 +2,17 @@
 
 A sparse block is a `Sparse` (`numerics/algebra/sparse.py`), which stores only the entries that are
 not zero. It has two products: `rows.times(table)` is `table @ x.T`, and `rows.summed(weights)` is
-`weights @ x`. With `of_gaps=True`, flags of the missing entries take the place of `x`. *Scores* are
-log-probabilities. They and the responsibilities are `(k, rows)`, for `k` components.
+`weights @ x`. With `of_gaps=True`, flags of the missing entries take the place of `x`.
+`rows.totals` `(rows,)` is the sum of each row's counts. *Scores* are log-probabilities. They and
+the responsibilities are `(k, rows)`, for `k` components.
 
 `EitherLayout` is the E-step of the Poisson and Bernoulli models. It hands dense blocks to the
-E-step `dense`, and sparse ones to the functions `score` and `count`. A pass calls `infer` on each
-block, for its scores and for what is `hidden`, which the other methods take. It adds up the
-`statistics` of the blocks, and `finish` turns that total into what the M-step takes. Whatever comes
-from sparse rows is wrapped in `_OfSparse`, so that the next method can tell. Drawing (`sampler`)
-and imputation (`fill`, `fill_at_random`) serve only dense rows.
+E-step `dense`, and sparse ones to the functions `score`, for their scores, and `count`, for their
+sufficient statistics. A pass calls `infer` on each block, for its scores and for what is `hidden`,
+which the other methods take. It adds up the `statistics` of the blocks, and `finish` turns that
+total into what the M-step takes. Whatever comes from sparse rows is wrapped in `_OfSparse`, so that
+the next method can tell. Drawing (`sampler`) and imputation (`fill`, `fill_at_random`) serve only
+dense rows.
 
 `levels.py` and `models/tables/zero_inflated.py` also use `IMPOSSIBLE` and `possible`. That constant
 is -1e30, and stands for log 0 in products, where 0 * -inf would be NaN.
@@ -71,6 +73,7 @@ def sums_over_entries(
     zero. That is the total of all rates, less those of the stored entries. So that this does not
     cancel, each rate is split into a multiple of a coarse unit, whose sums are exact, and a small
     remainder. The unit is the spacing of the floats at about the total of all rates.
+    `rows.entry_sums` adds up a function of the stored entries, row by row.
     """
     rates = lax.stop_gradient(rates)
     limits = jnp.finfo(rates.dtype)
@@ -78,7 +81,10 @@ def sums_over_entries(
     units = jnp.ldexp(jnp.ones_like(rates[:, 0]), exponents - limits.nmant)
 
     def terms(counts: Array, entry_rates: Array, places: Array) -> Array:
-        """Return each entry's score, coarse rate and remainder, side by side on the last axis."""
+        """Return each entry's score, coarse rate and remainder, side by side on the last axis.
+
+        The arguments are those of `score`. All three terms are zero where the count is zero.
+        """
         coarse = jnp.floor(entry_rates / units[None, None]) * units[None, None]
         counts = counts.astype(entry_rates.dtype)
         scores, is_stored = (
@@ -110,22 +116,31 @@ class EitherLayout(EStep):
     def __init__(
         self, dense: EStep, score: Callable[[Sparse], Array], count: Callable[[Sparse, Array], Any]
     ) -> None:
-        """Take the `dense` E-step, and adopt its memory for a row and its factor on rounding.
+        """Hold the `dense` E-step, and the two functions that serve sparse rows.
 
         `score(rows)` gives the scores of sparse rows. `count(rows, responsibilities)` gives their
         statistics, already in the form that the M-step takes.
+
+        Two figures are taken over from `dense`. `row_cost` is about how many numbers a row needs at
+        once, and sets the size of a block. `cancellation` is the factor by which a fast form of the
+        E-step magnifies rounding, or `None` for the direct form.
         """
         self.dense, self.score, self.count = dense, score, count
         self.row_cost, self.cancellation = dense.row_cost, dense.cancellation
 
     def infer(self, block: Block) -> tuple[Array, Any]:
-        """Return the scores, and as hidden the sparse rows or whatever the dense E-step keeps."""
+        """Return the scores, and as hidden the sparse rows or whatever the dense E-step keeps.
+
+        `as_counts` gives a sparse block as a `Sparse`, and `possible` turns a score that has
+        `IMPOSSIBLE` among its terms into -inf.
+        """
         if not is_sparse(block.values):
             return self.dense.infer(block)
         rows = as_counts(block.values)
         return possible(self.score(rows)), _OfSparse(rows)
 
     def statistics(self, hidden: Any, responsibilities: Array) -> Any:
+        """Return a block's weighted sums for the M-step, marked if its rows were sparse."""
         if isinstance(hidden, _OfSparse):
             return _OfSparse(self.count(hidden.value, responsibilities))
         return self.dense.statistics(hidden, responsibilities)

@@ -8,7 +8,8 @@ of wide rows would underflow and overflow.
 
 A `Table` is a stack of `k` tables, one for each component. It holds the listed cells `rows`
 `(k, m, d)`, their `log_probs` `(k, m)`, the log-probability `log_unlisted` `(k,)` of any one
-vacancy, and `sizes`.
+vacancy, and `sizes`. `is_used` `(k, m)` flags the slots that list a cell, and `log_masses`
+`(k, m + 1)` has the log-probability of each slot, and then of all vacancies together.
 
 `TableEStep` does the work of such a `table` on blocks of data `(rows, d)`, which have NaN for
 missing values only if `form.missing`. Its hidden variable is the slot that holds a row, where the
@@ -17,6 +18,10 @@ index `m` stands for all the vacancies. `infer` gives the *scores*, which are lo
 `(k, rows)`, or with `form.missing` the data and a posterior over the slots `(k, m + 1, rows)`.
 Responsibilities `(k, rows)` weigh each row in each component, and `component` `(rows,)` names the
 table that each row is drawn from.
+
+Three helpers recur. `_agreement` flags the listed cells that match the observed entries of each
+row. `_log_vacancies` gives the log of the number of vacancies that match. `normalize` gives a
+softmax and its log-sum-exp.
 """
 
 import math
@@ -41,7 +46,8 @@ def _log_vacancies(sizes: tuple[int, ...], is_free: Array, listed: Array) -> Arr
 
     `is_free` `(..., d)` flags the columns that are not known, and so may hold any level. The count
     is the number of ways to fill those, less the number `listed` `(...)` of matching cells that
-    have a slot. The result is -inf if all of them have one.
+    have a slot. The result is -inf if all of them have one. Adding `log_unlisted` to it gives the
+    log-probability of the matching vacancies together.
     """
     choices = jnp.where(is_free, np.array(sizes, listed.dtype, ndmin=is_free.ndim), 1)
     cells = choices.prod(-1)
@@ -65,18 +71,28 @@ class Table(NamedTuple):
 
     @property
     def log_cells(self) -> float:
-        """The log of the number of possible rows."""
+        """The log of the number of possible rows.
+
+        Its negative is a cell's log-probability in a uniform table.
+        """
         return sum(map(math.log, self.sizes))
 
     @property
     def log_vacancies(self) -> Array:
-        """The log of the number of cells that are not listed, `(k,)`."""
+        """The log of the number of cells that are not listed, `(k,)`.
+
+        The M-step shares their expected count among so many, and `log_masses` totals their
+        probability.
+        """
         listed = self.is_used.sum(1, dtype=self.rows.dtype)
         return _log_vacancies(self.sizes, jnp.ones((1, len(self.sizes)), bool), listed)
 
     @property
     def log_masses(self) -> Array:
-        """The log-probabilities `(k, m + 1)` of each slot, and then of all vacancies together."""
+        """The log-probabilities `(k, m + 1)` of each slot, and then of all vacancies together.
+
+        Normalising a table sums these, and a draw picks a slot by them.
+        """
         listed = jnp.where(self.is_used, self.log_probs, -jnp.inf)
         return jnp.concatenate([listed, (self.log_unlisted + self.log_vacancies)[:, None]], axis=1)
 
@@ -109,6 +125,8 @@ class Table(NamedTuple):
 
         To condition, pass `evidence` `(d,)`, which fixes some of those others and is NaN elsewhere.
         Only the cells that agree with it are summed, and the result is not normalised again.
+        `evidence` is NaN at `columns` too. `is_free` flags the columns that are summed over in
+        full.
         """
         m, d = self.rows.shape[1:]
         evidence = jnp.full(d, jnp.nan, self.rows.dtype) if evidence is None else evidence
@@ -124,6 +142,7 @@ class Table(NamedTuple):
             sum of their probabilities, and of those of the unlisted cells that also project to it.
 
             `agrees` `(m,)` flags the slots that match the evidence. The others become unused.
+            `merge_repeats` marks repeated rows as unused, and gives the `first` slot of each row.
             """
             rows, first = merge_repeats(jnp.where(agrees[:, None], rows[:, np.array(columns)], -1))
             log_probs = jnp.where(agrees, log_probs, -jnp.inf)
@@ -148,6 +167,7 @@ def _agreement(rows: Array, block: Array) -> Array:
     """Return flags `(k, m, rows)`: whether a listed cell matches a row's observed entries.
 
     `rows` `(k, m, d)` are the listed cells, and `block` is the data. An unused slot matches none.
+    The matching cells are the listed ways to complete a row that has missing values.
     """
     matches = (rows[:, :, None] == block[None, None]) | jnp.isnan(block)[None, None]
     return matches.all(3) & (rows[..., :1] >= 0)
@@ -163,8 +183,9 @@ class TableEStep(EStep):
     def __init__(self, table: Table, form: Form, hard: Hard) -> None:
         """Index each table's cells by their hashes, so that complete rows can be looked up.
 
-        `hard.missing` asks for the likeliest completion of a row, in place of the sum over them.
-        `row_cost` is about how many numbers a row needs at once, and sets the size of a block.
+        `hard.missing` is set by hard EM, and asks for the likeliest completion of a row, in place
+        of the sum over them. `row_cost` is about how many numbers a row needs at once, and sets the
+        size of a block.
         """
         k, m, d = table.rows.shape
         self.table, self.form, self.hard = table, form, hard
@@ -181,9 +202,9 @@ class TableEStep(EStep):
     def infer(self, block: Block) -> tuple[Array, tuple[Array, Array]]:
         """Score each row by the total probability of the cells that agree with it.
 
-        With `hard.missing` it is that of the likeliest such cell. Also return the block, paired
-        with its slots `(k, rows)`, or with missing values the posterior over the slots
-        `(k, m + 1, rows)`.
+        Under hard EM (`hard.missing`) it is that of the likeliest such cell. A complete row agrees
+        with one cell only, whose slot `_find` looks up. Also return the block, paired with its
+        slots `(k, rows)`, or with missing values the posterior over the slots `(k, m + 1, rows)`.
         """
         x = block.values
         table = self.table
@@ -217,7 +238,9 @@ class TableEStep(EStep):
     ) -> tuple[Array, Array]:
         """Return the expected counts of the slots `(k, m)`, and of all vacancies together `(k,)`.
 
-        Each row adds its responsibility, times its posterior probability of the slot.
+        Each row adds its responsibility, times its posterior probability of the slot. A complete
+        row has one slot, at which `scatter_sum` adds it. The M-step normalises the totals of all
+        the blocks.
         """
         if self.form.missing:
             counts = (hidden[1] * responsibilities[:, None]).sum(2)
@@ -281,6 +304,10 @@ class TableEStep(EStep):
 
         For the slot `m`, return a random unlisted cell that agrees with that row of `block`. It is
         found by rejection: the missing entries are drawn uniformly until the row is not listed.
+
+        Drawing and imputation both end with this. `block` has NaN for the entries to draw, and
+        `slots` is `(rows,)`. `_find` gives a row's slot in each table, and `self.index.rows` are
+        the listed cells.
         """
         m, sizes = self.table.rows.shape[1], np.array(self.table.sizes)[None]
         block = lax.stop_gradient(block)

@@ -9,10 +9,12 @@ sorted names. A step moves its parameter as `Domain.move` does: it adds to a rea
 angle, to the logarithm of a positive number, or to the log-odds of one between 0 and 1.
 
 A `Column` holds the `family`, which is a `Density`, and a dict of `parameters`. The family's
-`constraints` pair each name with its domain, and its functions are `log_prob`, `statistics` and
-`estimate`. Newton's step works from the `Derivatives` of an entry's log-density: the `gradient`,
-the `curvature`, which is minus the Hessian, and the `squares` of the gradient. A column has
-*collapsed* if its estimate degenerates, which the fit then reports in its status.
+`constraints` pair each name with its domain, which is the set of values that it may take. The
+family's functions are `log_prob(parameters, x)` and `statistics(x)` of one entry, and
+`estimate(means)`, which gives parameters from the means of those statistics. Newton's step works
+from the `Derivatives` of an entry's log-density: the `gradient`, the `curvature`, which is minus
+the Hessian, and the `squares` of the gradient. A column has *collapsed* if its estimate
+degenerates, which the fit then reports in its status.
 """
 
 from abc import ABC, abstractmethod
@@ -93,31 +95,45 @@ class Column(NamedTuple):
 
     @property
     def _zeros(self) -> Array:
-        """The steps `(parameters,)` that leave the parameters where they are."""
+        """The steps `(parameters,)` that leave the parameters where they are.
+
+        The derivatives of the log-density and the Fisher information are taken at this point.
+        """
         return jnp.zeros_like(jnp.stack(list(self.parameters.values())))
 
     @property
     def _is_real(self) -> Array:
-        """Flags `(parameters,)` of the unconstrained parameters, whose steps have units."""
+        """Flags `(parameters,)` of the unconstrained parameters, whose steps have units.
+
+        A fixed size means nothing for such a step. So Newton's step limits it by the parameter's
+        standard error, and `information` adds no fixed ridge to it.
+        """
         return jnp.array([constraint == "real" for _, constraint in self.family.constraints])
 
     def _moved(self, steps: Array) -> Parameters:
-        """Return the parameters after each has moved by its entry of `steps`, within its domain."""
+        """Return the parameters after each has moved by its entry of `steps`, within its domain.
+
+        The M-step applies Newton's step by this, and `_log_prob` is differentiated through it.
+        """
         return {
             name: DOMAINS[constraint].move(self.parameters[name], steps[index])
             for index, (name, constraint) in enumerate(self.family.constraints)
         }
 
     def _log_prob(self, steps: Array, x: Array) -> Array:
-        """Return the log-density of the entry `x`, once the parameters have moved by `steps`."""
+        """Return the log-density of the entry `x`, once the parameters have moved by `steps`.
+
+        Its derivatives in `steps`, at zero, give Newton's step and the Fisher information.
+        """
         return self.family.log_prob(self._moved(steps), x)
 
     def information(self) -> Information:
         """Return the Fisher information of one entry, which gives the steps their natural scale.
 
-        A ridge at the size of its rounding keeps it positive definite. A real parameter has units,
-        so no fixed amount suits it: it gets 1 only if it has no information at all. No gradient
-        passes through the result.
+        The result has the `matrix` `(parameters, parameters)`, and a flag `is_narrow` for a density
+        that the precision barely resolves. A ridge at the size of its rounding keeps it positive
+        definite. A real parameter has units, so no fixed amount suits it: it gets 1 only if it has
+        no information at all. No gradient passes through the result.
         """
         fixed = Column(self.family, lax.stop_gradient(self.parameters))
         fisher = fisher_information(fixed._log_prob, self._zeros, self.family.data_support())
@@ -145,7 +161,8 @@ class Column(NamedTuple):
 
         An exact family gives `estimate(means)`, and any other takes a Newton step. A continuous
         density has collapsed onto a point if it is too narrow to resolve, and all its rows have the
-        same gradient. It then keeps its parameters.
+        same gradient. It then keeps its parameters. `settled` clips either result into the domains,
+        and flags one that is not finite or is on a bound.
         """
         if self.family.is_exact:
             return self.settled(self.family.estimate(means))
@@ -160,10 +177,11 @@ class Column(NamedTuple):
     def _newton_step(self, means: Derivatives, information: Array) -> Array:
         """Return the steps `inverse(curvature) @ gradient`, with two safeguards.
 
-        The curvature is whitened by the Fisher `information`, and each eigenvalue is replaced by
-        its size, or by `_LEAST_CURVATURE` if that is more. So the step always leads uphill. It is
-        then shortened until no parameter moves by more than a factor of e, a radian or its standard
-        deviation.
+        `means` has the mean gradient and curvature over the rows. The curvature is whitened by the
+        Fisher `information`, and each eigenvalue is replaced by its size, or by `_LEAST_CURVATURE`
+        if that is more. So the step always leads uphill. It is then shortened until no parameter
+        moves by more than a factor of e, a radian or, if it is real, its standard error for one
+        entry.
         """
         # `factor` whitens the information, which is first scaled to a unit diagonal.
         scale = lax.rsqrt(diagonal(information))
@@ -180,8 +198,9 @@ class Column(NamedTuple):
     def settled(self, estimates: Parameters) -> tuple[Parameters, Array]:
         """Return `estimates` clipped into their domains, and whether they show a collapse.
 
-        If any is not finite, this column's own parameters are returned instead. That counts as a
-        collapse, and so does a positive or unit parameter near underflow or overflow.
+        The M-step and the start pass their results through this. If any is not finite, this
+        column's own parameters are returned instead. That counts as a collapse, and so does a
+        positive or unit parameter near underflow or overflow, unless the data is counts.
         """
         following, is_on_bound = {}, jnp.bool_(False)
         for name, constraint in self.family.constraints:

@@ -1,9 +1,10 @@
 """Log-densities that are written as deviances from their peaks, and apply entry by entry.
 
 The usual formulas subtract large log-gamma terms, and so cancel in float32 when a density is
-narrow. These use `relative_deviance`, which is `u - 1 - log u` for a ratio `u`, and
-`stirling_remainder`, which is what Stirling's formula leaves of a log-gamma. Both are small where
-the density is high. `shipped.py` and `models/tables/regression/responses.py` call them.
+narrow. These use `relative_deviance`, which is `u - 1 - log u` for the ratio `u` of its first two
+arguments, and `stirling_remainder`, which is what Stirling's formula leaves of a log-gamma. Both
+are small where the density is high. `shipped.py` and `models/tables/regression/responses.py` call
+them.
 """
 
 import jax.numpy as jnp
@@ -31,7 +32,10 @@ def _gamma_log_prob_of_log(x: Array, mean: Array, shape: Array) -> Array:
 
 
 def gamma_log_prob(x: Array, shape: Array, scale: Array) -> Array:
-    """Return the log-density at `x` of the gamma with this `shape` and `scale`."""
+    """Return the log-density at `x` of the gamma with this `shape` and `scale`.
+
+    `_gamma_log_prob_of_log(x, mean, shape)` is the log-density of `log x`, so `log x` is taken off.
+    """
     # Work in units of the scale, whose square the second derivatives would otherwise hold.
     inverse = lax.stop_gradient(1 / scale)
     return _gamma_log_prob_of_log(x * inverse, shape * (scale * inverse), shape) - jnp.log(x)
@@ -42,6 +46,8 @@ def beta_log_prob(x: Array, a: Array, b: Array) -> Array:
 
     It is that of two gammas at `x` and `1 - x`, with the shapes `a` and `b` and a common rate,
     given that their sum is 1. `whole` is the log-density of that sum.
+    `_gamma_log_prob_of_log(x, mean, shape)` is the density of a gamma's logarithm, so the logs of
+    `x` and `1 - x` are taken off.
     """
     total = a + b
     ends = _gamma_log_prob_of_log(x, a / total, a) + _gamma_log_prob_of_log(1 - x, b / total, b)
@@ -65,7 +71,8 @@ def negative_binomial_log_prob(x: Array, mean: Array, size: Array) -> Array:
     """Return the log-probability of the count `x`, whose variance is `mean + mean**2 / size`.
 
     It is written as a Poisson's, with corrections that each vanish as `size` grows. The Poisson's
-    rate is `mean * factor`, where `factor` is `(x + size) / (mean + size)`.
+    rate is `mean * factor`, where `factor` is `(x + size) / (mean + size)`. `excess` is
+    `factor - 1`, which `relative_deviance` is also given, since it has more digits.
     """
     excess = (x - mean) / (size + mean)
     factor = jnp.where(excess > -0.5, 1 + excess, (x + size) / (size + mean))

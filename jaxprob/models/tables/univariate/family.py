@@ -4,7 +4,9 @@
 whose columns are independent. With `p` for a dict of one column's parameters, the family holds
 `log_prob(p, x)`, `statistics(x)`, and `estimate(means)`, which gives `p` from the means of those
 statistics. `_extras` has any of the optional `sample`, `mean` and `variance`. `constraints` pairs
-each parameter's name with its domain, and `_support_name` is the domain of the data.
+each parameter's name with its domain, and `_support_name` is the domain of the data. A *domain* is
+a set of allowed values, such as `"positive"`. Its entry in `DOMAINS` maps it `to_line` and back
+`from_line`, and has a `stand_in`: one valid value, to put in place of a missing one.
 
 A family is part of the key of every compiled program that uses it. So it is hashed and compared by
 its `_identity`: two families are equal if their options are, and their functions trace to the same
@@ -90,8 +92,10 @@ class univariate(Family[Univariate], Density):
     ) -> None:
         """Check the arguments, and trace the functions once to check and to identify them.
 
-        `parameters` maps each name to its domain. `exact` says whether `estimate` maximises the
-        likelihood. If not, it gives only a start, and each M-step is a Newton step.
+        `name` is for messages and files. `parameters` maps each name to its domain, and `support`
+        is the domain of the data. `sample(key, p)` gives one draw, and `mean(p)` and `variance(p)`
+        its moments. `exact` says whether `estimate` maximises the likelihood. If not, it gives only
+        a start, and each M-step is a Newton step.
         """
         if not isinstance(name, str) or not name:
             raise TypeError(f"name must be text, not {name!r}")
@@ -111,7 +115,7 @@ class univariate(Family[Univariate], Density):
 
     @property
     def name(self) -> str:
-        """The name that the family was given."""
+        """The name that the family was given, by which messages and files refer to it."""
         return self._name
 
     def __repr__(self) -> str:
@@ -128,7 +132,7 @@ class univariate(Family[Univariate], Density):
         """Return a hash of what the functions compute, so that equal ones share compiled programs.
 
         It is the hash of the text of one program that calls them all, which is lowered but never
-        compiled.
+        compiled. The hash becomes part of `_identity`.
         """
 
         def everything(p: Parameters, x: Array, key: Array) -> Any:
@@ -167,9 +171,10 @@ class univariate(Family[Univariate], Density):
     def start_features(self, block: Block, weights: Array) -> Array:
         """Return the features by which k-means groups the weighted rows, to start a mixture.
 
-        They are coordinates in which all components are about as wide. Angles become points on a
-        circle. Counts and other values that may be zero become logarithms, after a small shift. The
-        rest are mapped from their domain to the whole line.
+        `block.values` is `(rows, d)`, and `weights` `(rows,)`. The features are centred coordinates
+        in which all components are about as wide. Angles become points on a circle. Counts and
+        other values that may be zero become logarithms, after a small shift. The rest are mapped
+        from their domain to the whole line.
         """
         x = block.values
         if self._support_name == "angle":
@@ -189,8 +194,8 @@ class univariate(Family[Univariate], Density):
         def of_column(values: Array) -> Parameters:
             """Return the estimate from one column's observed `values` `(n,)`.
 
-            If that is not finite, each parameter falls back to the middle of its domain: 0, 1 or
-            0.5.
+            `Column.settled` clips it into the domains. If it is not finite, each parameter falls
+            back to the middle of its domain: 0, 1 or 0.5.
             """
             counted = jnp.where(jnp.isnan(values), 0, weights)
             # Entries of no weight get a harmless value, so that their statistics are finite.

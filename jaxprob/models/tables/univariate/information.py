@@ -46,7 +46,7 @@ _PLANS = {
 
 
 def _plan(support: Support, dtype: np.dtype) -> _Plan:
-    """Return where to seek the mode and put the nodes, for data of this `support`.
+    """Return where to seek the mode and put the nodes, for the values that `support` allows.
 
     Real numbers and angles are their own places, and have fixed plans in `_PLANS`. Other domains
     have logarithms or log-odds as places, and a grid that spans nearly all that `dtype` holds.
@@ -69,7 +69,9 @@ def fisher_information(
     """Return `E[outer(score, score)]`, where the score is the gradient of `log_prob(steps, x)`.
 
     The gradient is in `steps` `(parameters,)`, and the expectation is over `x` under that same
-    density. Counts are treated as a density that is constant between whole numbers.
+    density. `support` describes the values that `x` may take. Their `domain` maps a place to a
+    value by `from_line`, with the derivative `slope`. Counts are treated as a density that is
+    constant between whole numbers.
     """
     domain, plan = DOMAINS[support.values.domain], _plan(support, steps.dtype)
 
@@ -84,7 +86,10 @@ def fisher_information(
         return jnp.where(jnp.isfinite(values), values, otherwise)
 
     def zoom(_: Array, grid: Array) -> Array:
-        """Return a grid of as many places, between the two neighbours of the best place."""
+        """Return a grid of as many places, between the two neighbours of the best place.
+
+        The best place is the one of highest density, and the loop's index is unused.
+        """
         best = finite(jax.vmap(at, (None, 0))(steps, grid), -jnp.inf)[1:-1].argmax()
         return jnp.linspace(grid[best], grid[best + 2], len(grid))
 

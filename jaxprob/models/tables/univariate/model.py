@@ -8,8 +8,9 @@ An *exact* family has a closed-form M-step, and any other takes a Newton step.
 The model uses the protocol that a user's does. `log_density`, `statistics` and `m_step` take one
 component and one row `(d,)`, and `protocol/row_e_step.py` maps them over both. `_each_column` in
 turn maps a `Column` (`column.py`), which is the family with one column's parameters. The draws, the
-moments, `marginal`, `condition` and `log_tails` also take one component, and serve the verbs. They
-raise if the family lacks a function that they need. A *stack* has a first axis of `k` components.
+moments, `marginal`, `condition` and `log_tails` also take one component, and serve the *verbs* (the
+public functions). They raise if the family lacks a function that they need. A *stack* has a first
+axis of `k` components.
 """
 
 from collections.abc import Callable, Mapping
@@ -69,9 +70,15 @@ class Univariate(Model, Alignable):
         object.__setattr__(self, "parameters", arrays)
 
     def _each_column(self, function: Callable[..., Any], *arrays: Any) -> Any:
-        """Map `function(column, *entries)` over the columns, the first axis of `arrays`."""
+        """Map `function(column, *entries)` over the columns, the first axis of `arrays`.
+
+        `column` is a `Column` with that column's scalar parameters, and `entries` are its slices of
+        `arrays`. The statistics, the M-step and the Fisher information are written for one column,
+        and reach a whole component through this.
+        """
 
         def of_column(parameters: Parameters, *entries: Any) -> Any:
+            """Wrap one column's scalar `parameters` as a `Column`, and call `function` with it."""
             return function(Column(self.family, parameters), *entries)
 
         return jax.vmap(of_column)(self.parameters, *arrays)
@@ -124,7 +131,11 @@ class Univariate(Model, Alignable):
         """
 
         def of_column(column: Column, share: Array, sums: Any) -> tuple[Parameters, Array]:
-            """Return one column's next parameters, and whether it has collapsed."""
+            """Return one column's next parameters, and whether it has collapsed.
+
+            `sums` is its statistics averaged over all rows, so dividing by `share` gives their
+            means over the rows that observe it.
+            """
             following, has_collapsed = column.m_step(jax.tree.map(lambda a: ratio(a, share), sums))
             is_seen = ~has_vanished(share)
             return choose(is_seen, following, column.parameters), has_collapsed & is_seen
@@ -133,7 +144,10 @@ class Univariate(Model, Alignable):
         return self.with_parameters(parameters), has_collapsed.sum()
 
     def draw(self, key: Array) -> Array:
-        """Draw each column by the family's `sample`, with a key of its own."""
+        """Draw each column by the family's `sample`, with a key of its own.
+
+        The length of the first parameter gives the number of columns.
+        """
         sample = self.family.optional_function("sample")
         return jax.vmap(sample)(
             jax.random.split(key, len(self.declared_fields()[0].values)), self.parameters
@@ -180,7 +194,11 @@ class Univariate(Model, Alignable):
         ]
 
     def with_parameters(self, parameters: Parameters) -> "Univariate":
-        """Return the model of this family with these `parameters`, which must be all of them."""
+        """Return the model of this family with these `parameters`, which must be all of them.
+
+        The M-step and the base class's moves build their results by this. The default would not
+        serve, because the parameters are entries of one dict, and not fields.
+        """
         return Univariate(parameters, self.family)
 
     def data_support(self) -> Support:

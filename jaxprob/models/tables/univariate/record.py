@@ -31,7 +31,11 @@ def describe_univariate(family: univariate) -> dict[str, Any]:
 
 
 def find_univariate(node: dict[str, Any], families: Iterable[Family]) -> univariate:
-    """Return the family that the record `node` describes: a shipped one, or one of `families`."""
+    """Return the family that the record `node` describes: a shipped one, or one of `families`.
+
+    `families` are those that the user passed to `load`. Only a user's record has `"parameters"`,
+    and this raises unless exactly one of `families` has the same record.
+    """
     if "parameters" not in node:
         return SHIPPED[node["name"]]()
     wanted = (

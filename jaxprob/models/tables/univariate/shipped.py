@@ -9,7 +9,8 @@ makes the family.
 
 Unlike a user's family, each also has a distribution function, which the residuals of an HMM need.
 The functions `_..._tails` take values `x` `(d,)` and the family's parameters `(d,)`, and give
-`Tails`: the log-probabilities below and above each value. `_TAILS` holds them by the family's name.
+`Tails`: the log-probabilities below and above each value. `Tails.continuous` takes those two in
+that order. `_TAILS` holds them by the family's name.
 """
 
 import functools
@@ -56,7 +57,7 @@ class _shipped(univariate):
 def _variance(m: Any) -> Array:
     """Return the variance from the means `m` of `x` and `x**2`, and no less than its rounding.
 
-    The beta and the negative binomial start by matching it.
+    The beta and the negative binomial start by matching it, and the floor keeps it positive.
     """
     return jnp.maximum(m[1] - m[0] ** 2, 16 * jnp.finfo(m[1].dtype).eps * m[1])
 
@@ -90,7 +91,10 @@ def gamma() -> univariate:
     """
 
     def estimate(m: Any) -> Parameters:
-        """Return Thom's approximation, from the means of `x` and `log x`. It squares no value."""
+        """Return a start by Thom's approximation, from the means `m` of `x` and `log x`.
+
+        `gap` is `log(mean x) - mean(log x)`, and no less than its rounding. No value is squared.
+        """
         gap = jnp.maximum(jnp.log(m[0]) - m[1], 16 * jnp.finfo(m[0].dtype).eps * (1 + abs(m[1])))
         shape = (1 + jnp.sqrt(1 + 4 * gap / 3)) / (4 * gap)
         return {"shape": shape, "scale": m[0] / shape}
@@ -118,7 +122,10 @@ def beta() -> univariate:
     """
 
     def estimate(m: Any) -> Parameters:
-        """Match the mean and the variance, with `a + b` at least 0.1."""
+        """Return a start that matches the mean and the variance, with `a + b` at least 0.1.
+
+        `m` holds the means of `x` and `x**2`.
+        """
         total = jnp.maximum(m[0] * (1 - m[0]) / _variance(m) - 1, 0.1)
         return {"a": m[0] * total, "b": (1 - m[0]) * total}
 
@@ -184,13 +191,19 @@ def negative_binomial() -> univariate:
     """
 
     def estimate(m: Any) -> Parameters:
-        """Match the mean and the variance, but with a variance of at least 1.25 times the mean."""
+        """Match the mean and the variance, but with a variance of at least 1.25 times the mean.
+
+        `m` holds the means of `x` and `x**2`, and the result starts Newton's steps.
+        """
         # A start at the Poisson limit, where the likelihood is flat, would never leave it.
         mean = m[0] + 1e-6
         return {"mean": mean, "size": mean**2 / jnp.maximum(_variance(m) - mean, mean / 4)}
 
     def sample(key: Array, p: Parameters) -> Array:
-        """Draw a Poisson count whose rate is itself drawn from a gamma."""
+        """Draw a Poisson count whose rate is itself drawn from a gamma.
+
+        `poisson_offsets` gives a draw less the whole part of its rate.
+        """
         first, second = jax.random.split(key)
         rate = p["mean"] * (jax.random.gamma(first, p["size"]) / p["size"])
         return jnp.floor(rate) + poisson_offsets(second, rate)
@@ -210,10 +223,12 @@ def negative_binomial() -> univariate:
 
 
 def _exponential_tails(x: Array, rate: Array) -> Tails:
+    """Return the tails at `x` of the exponential with this `rate`, for residuals."""
     return Tails.continuous(safe_log(-jnp.expm1(-rate * x)), -rate * x)
 
 
 def _gamma_tails(x: Array, shape: Array, scale: Array) -> Tails:
+    """Return the tails at `x` of the gamma with this `shape` and `scale`, for residuals."""
     return Tails.continuous(*gamma_log_tails(shape, x, scale))
 
 
@@ -226,6 +241,7 @@ def _beta_tails(x: Array, a: Array, b: Array) -> Tails:
 
 
 def _von_mises_tails(x: Array, location: Array, concentration: Array) -> Tails:
+    """Return the tails at the angles `x` of the von Mises with these parameters, for residuals."""
     return Tails.continuous(*von_mises_log_tails(location, concentration, x))
 
 
