@@ -15,6 +15,10 @@ start is *refined* if it is seeded greedily and takes several of Lloyd's steps. 
 seedings to one place, so later starts often go without. *Swaps* then carry centres from one cluster
 to another, as Lloyd's steps cannot (`swaps.py`). The private functions take the features, the
 weights and any labels together, as `arrays`, and `Points.of` prepares one mixture's for k-means.
+
+A `key` is a random key, or its words. Code here runs in NumPy or in a program: `namespace()` gives
+the arithmetic, and `select`, `switch` and `stacked` (`runtime/tracing.py`) choose, branch and loop
+in either. `stacked(function, n)` stacks the results for each number below `n`.
 """
 
 from collections.abc import Callable
@@ -119,7 +123,12 @@ class Groupable(NamedTuple):
         return self._replace(sample=self.sample._replace(restart=restart))
 
     def groups(self, key: Array, k: int, slots: int) -> Array:
-        """Return the rows' weights `(mixtures, slots, rows)` in the groups of `sample.restart`."""
+        """Split these rows into `k` fresh groups, and return the members `(mixtures, slots, rows)`.
+
+        The number of the start, `sample.restart`, chooses the features and the kind of k-means.
+        Labelled rows stay in their own groups. A mixture or an HMM then starts a component from
+        each group.
+        """
         restart, labels = self.sample.restart, self.sample.labels
         features = self.features_for(restart)
         return group_rows(key, features, self.weights, labels, restart, k, slots)
@@ -173,7 +182,9 @@ def features_of(embed: Embedding, block: Block, weights: Array) -> Array:
     """Return the features `(mixtures, rows, f)` that `embed` gives `block` under each of `weights`.
 
     `weights` is `(mixtures, rows)`. `embed(block, weights)` gives the numbers `(rows, f)` that
-    k-means sees of each row, and is usually a family's `start_features`.
+    k-means sees of each row, and is usually a family's `start_features`. The weights centre and
+    scale the features, so each mixture has its own. A `block` holds the values of the rows, with
+    any covariates.
     """
     return lax.map(partial(embed, block), weights)
 
@@ -198,7 +209,10 @@ def _seeded(
 ) -> Array:
     """Return the members `(mixtures, slots, rows)` of the tightest of so many `seedings`.
 
-    Each mixture is grouped on its own, by k-means++ and Lloyd's steps (`seeding.py`).
+    This is the k-means of `group_rows`, before any swaps. Each mixture is grouped on its own, by
+    k-means++ and Lloyd's steps (`seeding.py`), and the tightest has the least sum of squared
+    distances. `seeding_draws` makes the random numbers from `key` and `restart`, and `partition`
+    tries the seedings.
     """
     features, weights, labels = without_gradient(arrays)
     uniforms = seeding_draws(key, restart, is_refined, len(features), k, slots)
@@ -213,7 +227,12 @@ def _seeded(
 
 @numpy_or_program
 def _improved(arrays: _Arrays, members: Array, k: Integer) -> Array:
-    """Return `members` `(mixtures, slots, rows)` after swaps (`swaps.py`), for each mixture."""
+    """Return the `k` groups of each mixture after swaps, as members `(mixtures, slots, rows)`.
+
+    `members` are the groups that seeding found, which may have two centres in one cluster and none
+    in another. `improve` (`swaps.py`) keeps only the swaps that make them tighter. `group_rows`
+    takes this step for a refined start on all the features, if it has enough groups.
+    """
     (features, weights, labels), members = without_gradient((arrays, members))
 
     def swapped(mixture: Integer) -> Array:
@@ -227,7 +246,9 @@ def _improved(arrays: _Arrays, members: Array, k: Integer) -> Array:
 def _differentiable_in(weights: Array, members: Array) -> Array:
     """Return `members` unchanged in value, but with a gradient in the rows' `weights`.
 
-    k-means is not differentiated. With each row held in its group, its entry is just its weight.
+    k-means is not differentiated. With each row held in its group, its entry is just its weight. A
+    traced fit can then be differentiated in the weights through its start. `weights` is
+    `(mixtures, rows)`, and `members` is `(mixtures, slots, rows)`.
     """
     if not is_tracing():
         return members

@@ -22,9 +22,11 @@ _ISOLATION = 2.5
 def isolated_rows(features: Array, weights: Array) -> Array:
     """Flag the rows that must reach far further than most to find a few percent of the others.
 
-    `features` is `(rows, f)`, and may hold NaN. The references are spread evenly over the total of
-    the `weights` `(rows,)`, so no key is needed. Distances are held as mean squares over a row's
-    observed features. If the median reach is zero, as with many equal rows, no row is flagged.
+    `features` is `(rows, f)`, and may hold NaN. A row's *reach* is its distance to the
+    `_NEIGHBOURS`-th nearest of some reference rows, and it is flagged if that is over `_ISOLATION`
+    times the median reach. `pick` spreads the references evenly over the total of the `weights`
+    `(rows,)`, so no key is needed. Distances are held as mean squares over a row's observed
+    features. If the median reach is zero, as with many equal rows, no row is flagged.
     """
     chosen = pick(weights, (jnp.arange(_REFERENCES, dtype=weights.dtype) + 0.5) / _REFERENCES)
     x, observed = split_missing(features - jnp.nanmedian(features[chosen], 0, keepdims=True))

@@ -15,7 +15,8 @@ weighted sum of squared distances to the centres.
   factor by which labelled rows pull harder on the centres. Both are `None` without labels.
 
 The code runs in NumPy or inside a program (`placement.py`), and `namespace()` gives NumPy or
-`jax.numpy` to suit.
+`jax.numpy` to suit. `ratio(a, b, otherwise)` is `a / b`, or `otherwise`, by default 0, where `b` is
+zero. `first_max(scores, axis)[0]` is an argmax.
 """
 
 from typing import Any, NamedTuple
@@ -46,8 +47,9 @@ class Clustering(NamedTuple):
     def beats(self, other: "Clustering") -> Any:
         """Return whether this clustering is tighter than `other` by more than rounding.
 
-        Equal partitions differ by rounding alone, which must not decide their order. An infinite
-        inertia marks a clustering that has no rows yet, which any other beats.
+        Seeding and swaps keep their best clustering by this test. Equal partitions differ by
+        rounding alone, which must not decide their order. An infinite inertia marks a clustering
+        that has no rows yet, which any other beats.
         """
         return (self.inertia < 0.9999 * other.inertia) | (other.inertia == np.inf)
 
@@ -66,7 +68,8 @@ class Points(NamedTuple):
     def of(cls, features: Any, weights: Any, labels: Any, k: int) -> "Points":
         """Prepare centred `features` `(rows, f)` for at most `k` groups.
 
-        With `labels`, the features that tell the labelled classes apart are stretched first.
+        `weights` and any `labels` are `(rows,)`, and NaN marks a missing feature. With `labels`,
+        the features that tell the labelled classes apart are stretched first.
         """
         xp, emphasis = namespace(), None
         if labels is not None:
@@ -84,7 +87,13 @@ class Points(NamedTuple):
         return cls(values, observed, norms, weights, labels, emphasis)
 
     def distances(self, centers: Any) -> Any:
-        """Return the squared distances `(centers, rows)`, over the observed features."""
+        """Return the squared distances `(centers, rows)`, over the observed features.
+
+        `centers` is `(centers, features)`. Lloyd's steps give each row to the nearest, and seeding
+        draws rows by these distances. Up to `_NARROW` features are taken without cancellation,
+        since one far outlier can leave all the other rows too close together for a product in
+        float32.
+        """
         xp, (values, observed) = namespace(), self[:2]
         if len(values) <= _NARROW and not is_numpy(values):
             # Written out, these fuse into one kernel. NumPy takes the product in float64 instead.
@@ -109,11 +118,19 @@ class Points(NamedTuple):
         return ratio(matmul(members, self.values.T), matmul(members, self.observed.T), otherwise)
 
     def emphasized(self, members: Any) -> Any:
-        """Return `members`, with the further weight that labelled rows have on the centres."""
+        """Return `members`, with the further weight that labelled rows have on the centres.
+
+        The centres are the means under these weights, so that a few labelled rows keep a group with
+        its class.
+        """
         return members if self.emphasis is None else members * self.emphasis[None]
 
     def members(self, group: Any, k: int) -> Any:
-        """Return the weight `(k, rows)` that each group takes from each row."""
+        """Return the weight `(k, rows)` that each group takes from each row.
+
+        `group` `(rows,)` names one of `k` groups for each row, which takes its whole weight. A row
+        with a negative number goes to none.
+        """
         return (group[None] == namespace().arange(k)[:, None]) * self.weights[None]
 
     def deviations(self, centers: Any, group: Any) -> Any:
@@ -127,8 +144,8 @@ class Points(NamedTuple):
     def along(self, axes: Any, centers: Any) -> Any:
         """Return `(k, rows)`: each row's offset from each of `centers`, times that centre's axis.
 
-        `axes` and `centers` are `(k, features)`. Missing features add nothing. Moves judge from
-        these coordinates whether a group is skewed or flat along its axis.
+        `axes` and `centers` are `(k, features)`. Missing features add nothing. `moves.py` judges
+        from these coordinates whether a group is skewed or flat along its axis.
         """
         offsets = axes * centers
         if self.observed is None:

@@ -21,6 +21,12 @@ while some group is *outstanding*, with far more promise than the median one.
   centred features of the group to divide.
 - A `_Moving` is a move under way: how many `places` it has tried, whether it `has_stopped`, its
   `members`, and `is_kept` `(slots,)`, which flags the groups that it has left alone.
+
+`ratio(a, b, otherwise)` is `a / b`, or `otherwise`, by default 0, where `b` is zero.
+`safe_log(x, at_zero)` guards a logarithm likewise, and `first_max(scores, axis)[0]` is an argmax.
+The code runs in NumPy or in a program. A `Placement` decides which: its `placed` takes the rows'
+padding off for NumPy, and `padded` puts it back. `namespace()`, `select`, `switch` and `repeat`
+(`runtime/tracing.py`) serve both.
 """
 
 import enum
@@ -167,8 +173,9 @@ def regrouped(
 ) -> tuple[Array, Array]:
     """Make the move with this `number`, from the groups `members` `(1, slots, rows)`.
 
-    `rows` holds the sample's features. Return the new members, and flags `(slots,)` for the groups
-    that were neither dropped nor divided.
+    `rows` holds the sample's features. An HMM has two sets of them, between which `features_for`
+    alternates. Return the new members, and flags `(slots,)` for the groups that were neither
+    dropped nor divided.
 
     With fewer than `_MANY_GROUPS`, every move is ordinary. With more, each four moves are three
     greedy ones, at up to `k // _GROUPS_FOR_A_PLACE`, 1 and 2 places, and then an ordinary one.
@@ -208,8 +215,11 @@ def regrouped(
 def _after_one_place(key: Array, features: Array, k: int, choice: _Choice, now: _Moving) -> _Moving:
     """Return the move after it has dropped one group and divided one, as `choice` says.
 
-    The group is divided by k-means on some view, or by carving. After its first place, a move stops
-    with nothing changed unless the group to divide is outstanding.
+    `now` is the move so far, and `features` is `(1, rows, f)`. `_plan` drops a group and picks the
+    one to divide. The latter is halved by k-means (`group_rows`), on the view that the choice names
+    or else on that of the fresh start of the same number, or by carving. `_divided` puts the halves
+    in their slots. After its first place, a move stops with nothing changed unless the group to
+    divide is outstanding.
     """
     plan = _plan(key, features, now.members, now.is_kept, np.int32(k), choice)
     stopped = now._replace(places=now.places + 1, has_stopped=np.True_)
@@ -265,7 +275,8 @@ def _around(features: Array, members: Array, shares: Array, k: Integer) -> tuple
 def _needs(members: Array) -> Array:
     """Return `(slots,)`: about how many nats the rows would lose without each group.
 
-    A row of which the group has the share `r` loses `-log(1 - r)`, up to `_ORPHAN_COST`.
+    A row of which the group has the share `r` loses `-log(1 - r)`, up to `_ORPHAN_COST`. A move
+    prefers to drop a group of little need. `members` is `(slots, rows)`.
     """
     xp, weights = namespace(), members.sum(0)
     rest = xp.maximum(1 - ratio(members, weights[None]), 0)
@@ -275,11 +286,12 @@ def _needs(members: Array) -> Array:
 def _merging_losses(points: Points, centers: Array, members: Array, needs: Array) -> Array:
     """Return `(slots,)`: how far from normal each group would be, joined to its closest neighbour.
 
-    By `needs`, either half of a large cluster is much needed, although the other half could grow to
-    take its rows. The two show themselves by looking like one group when they are joined. The
-    measure is `_departures`, along the line between their centres, and it replaces the need when a
-    move drops a mergeable group. No loss is above the group's need, so that a small group of no use
-    can still be dropped.
+    `needs` `(slots,)` are the nats that the rows would lose without each group. Either half of a
+    large cluster is much needed by that measure, although the other half could grow to take its
+    rows. The two show themselves by looking like one group when they are joined. The loss is
+    `_departures` along the line between their centres, which grows with the skewness and the excess
+    kurtosis, and it replaces the need when a move drops a mergeable group. No loss is above the
+    group's need, so that a small group of no use can still be dropped.
     """
     xp, sizes, shares = namespace(), members.sum(1), ratio(members, points.weights[None])
     norms = (centers**2).sum(1)
@@ -296,8 +308,9 @@ def _merging_losses(points: Points, centers: Array, members: Array, needs: Array
 def _departures(points: Points, members: Array, axes: Array) -> Array:
     """Return `(slots,)`: how far each group is from normal along its axis, times its weight.
 
-    The measure is Jarque and Bera's, `skew**2 + (kurtosis - 3)**2 / 4`, with the second term held
-    to at most 4.
+    `axes` `(slots, f)` has a direction for each group. A large value suggests two clusters, so it
+    serves as a group's promise, and as the loss from merging two groups. The measure is Jarque and
+    Bera's, `skew**2 + (kurtosis - 3)**2 / 4`, with the second term held to at most 4.
 
     Every row counts with its share. A group's own rows alone would look skewed wherever a neighbour
     cuts them off, even if the model were exactly right.
@@ -311,6 +324,8 @@ def shapes_along(points: Points, members: Array, axes: Array) -> tuple[Array, Ar
 
     `members` is `(slots, rows)`, and `axes` `(slots, f)` may have any lengths, since each group's
     coordinates are scaled to a variance of 1. A group that holds two clusters is skewed or flat.
+    Moves choose their groups by these, and `separation.py` tests with them that each group is one
+    cluster.
     """
     sizes, along = members.sum(1), points.along(axes, points.means(members, 0.0))
     along *= (ratio(sizes, (members * along**2).sum(1)) ** 0.5)[:, None]
@@ -387,7 +402,9 @@ def _plan(
 def _promise(points: Points, centers: Array, members: Array, sign: Integer) -> Array:
     """Return `(slots,)`: how strongly each group shows this `_Sign` of holding two clusters.
 
-    For its axis and its scatter, a group has just the rows of which it takes the largest share.
+    A move prefers to divide a group of much promise. `longest_axes` gives each group's first
+    principal axis, whose squared length is the scatter along it. For its axis and its scatter, a
+    group has just the rows of which it takes the largest share.
     """
     group = first_max(members, 0)[0]
     own_rows = points.members(group, len(members))
@@ -409,7 +426,8 @@ def _promise(points: Points, centers: Array, members: Array, sign: Integer) -> A
 def _carved(key: Array, features: Array, weights: Array, number: Integer, slots: int) -> Array:
     """Split a group in two, and return the weights `(1, slots, rows)` of its rows.
 
-    Slot 1 gets the ball that most exceeds a normal's share of the rows, and slot 0 the rest.
+    `weights` `(1, rows)` are the group's members, and `key` and the move's `number` give the random
+    draws. Slot 1 gets the ball that most exceeds a normal's share of the rows, and slot 0 the rest.
     k-means never finds a small, tight cluster that lies within a wide one.
 
     The group's `features` `(1, rows, f)` are whitened, and a Gaussian kernel of one random width is

@@ -31,7 +31,7 @@ class Placement(NamedTuple):
 
     @classmethod
     def of(cls, weights: Any, features: Any, slots: int) -> "Placement":
-        """Choose for a sample with `weights` `(..., rows)`, which goes into `slots` groups.
+        """Choose NumPy or programs, for a sample with `weights` `(..., rows)` and `slots` groups.
 
         Programs take it under a trace, if the `features` must stay on their device, or if it is
         large. Its size is judged with the padding, so that samples of one capacity all go the same
@@ -56,7 +56,11 @@ class Placement(NamedTuple):
         return np.asarray(array).swapaxes(axis, 0)[: self.used].swapaxes(axis, 0)
 
     def padded(self, members: Any) -> Any:
-        """Give `members` `(..., rows)` back the padding that `placed` took from the sample."""
+        """Give `members` `(..., rows)` back the padding that `placed` took from the sample.
+
+        `members` are the weights that groups take from rows, and the padding gets zeros. The
+        programs that start components from them need the sample's full capacity.
+        """
         if self.used is None or self.used == self.capacity:
             return members
         whole = np.zeros((*members.shape[:-1], self.capacity), members.dtype)

@@ -9,6 +9,10 @@ groups, of which the first `k` are used.
 Its method `refined` takes Lloyd's steps from some centres, and `members` turns each row's group
 into the weights `(most, rows)` that the groups take from the rows. A *partition* is the grouping of
 one mixture: the *tightest* of up to `SEEDINGS` seedings, by the sum of squared distances.
+
+A `Clustering` holds the `centers`, each row's `group` and that sum. `points.unassigned` gives one
+that any other `beats`. The code runs in NumPy or in a program, and `namespace()`, `select` and
+`for_loop` (`runtime/tracing.py`) serve both.
 """
 
 import math
@@ -33,9 +37,10 @@ def seeding_draws(
 ) -> Any:
     """Return the uniforms `(partitions, SEEDINGS, most, candidates)` that seed `k` groups.
 
-    There is one partition for each mixture. Each uniform is hashed from its position and from
-    `restart`, the number of the start, since JAX's own generator is slow to compile. The draws that
-    `k` groups use do not depend on `most`.
+    There is one partition for each mixture. Unless the seeding `is_greedy`, all the candidates for
+    a centre get the same uniform. Each uniform is hashed from `key`, its position and `restart`,
+    the number of the start, since JAX's own generator is slow to compile. The draws that `k` groups
+    use do not depend on `most`.
     """
     # Greedy k-means++ tries `2 + floor(log k)` rows for each centre. The shape has room for `most`.
     xp, shape = namespace(), (partitions * SEEDINGS, most, 2 + int(math.log(most)))
@@ -52,9 +57,10 @@ def seeding_draws(
 def partition(points: Points, uniforms: Any, k: Any, seedings: Any, is_refined: Any) -> Any:
     """Return the weight `(most, rows)` that each of `k` groups gets, in the tightest of `seedings`.
 
-    `uniforms` are one partition's `seeding_draws`. A seeding that `is_refined` starts each labelled
-    class from its mean, and takes several of Lloyd's steps. Any other starts even the labelled
-    classes from single rows, and takes one step.
+    `seedings` is how many to try, and `uniforms` `(SEEDINGS, most, candidates)` are their random
+    numbers. A seeding that `is_refined` starts each labelled class from its mean, and takes several
+    of Lloyd's steps. Any other starts even the labelled classes from single rows, and takes one
+    step.
     """
     xp, most = namespace(), uniforms.shape[1]
     steps, is_used = xp.where(is_refined, _LLOYD_STEPS, 1), xp.arange(most) < k
@@ -71,8 +77,9 @@ def partition(points: Points, uniforms: Any, k: Any, seedings: Any, is_refined: 
 def _seed(points: Points, uniforms: Any, k: Any, use_class_means: Any) -> Any:
     """Return centres `(most, features)`: of the labelled classes first, and then by k-means++.
 
-    `uniforms` is `(most, candidates)`. A labelled class starts from its mean if `use_class_means`,
-    and otherwise from one of its own rows.
+    This is one seeding, of `k` centres, and `uniforms` `(most, candidates)` draw the candidates for
+    each. A labelled class starts from its mean if `use_class_means`, and otherwise from one of its
+    own rows.
     """
     xp, most = namespace(), len(uniforms)
     slot = order = xp.arange(most)
@@ -107,8 +114,9 @@ def _seed(points: Points, uniforms: Any, k: Any, use_class_means: Any) -> Any:
 def _draw_rows(odds: Any, uniforms: Any) -> Any:
     """Draw rows by the inverse CDF, so that a weighted row is drawn as its copies would be.
 
-    `odds` `(rows,)` are in proportion to the probabilities. The result has the number of a row for
-    each of the `uniforms`, and never that of a row with odds of zero, unless all are zero.
+    The rows are the candidates for one centre. `odds` `(rows,)` are in proportion to the
+    probabilities. The result has the number of a row for each of the `uniforms`, and never that of
+    a row with odds of zero, unless all are zero.
     """
     bounds = odds.cumsum()
     return ((bounds[None] >= uniforms[:, None] * bounds[-1]) & (odds[None] > 0)).argmax(1)

@@ -33,9 +33,11 @@ _MOST_BIMODALITY = 5 / 9
 def are_well_separated(rows: Groupable, members: Any, k: int) -> Flag:
     """Return whether each of the `k` groups is one cluster, which lies far from all the others.
 
-    `members` `(1, slots, rows)` come from k-means on the features of `rows`. The answer is no if a
-    feature is constant, since it takes a search to tell the floored variance of such a feature from
-    a component's collapse.
+    `members` `(1, slots, rows)` come from k-means on the features of `rows`. An HMM's
+    `features_for` gives those of single positions for 0, and of runs of them for 1, and any other
+    model has one set. A `Placement` hands the arrays to NumPy if they are small, and else to a
+    program. The answer is no if a feature is constant, since it takes a search to tell the floored
+    variance of such a feature from a component's collapse.
     """
     placement = Placement.of(members, rows.features, members.shape[1])
     # An HMM pads the features of single positions with zeros, and those of its runs it does not.
@@ -47,9 +49,10 @@ def are_well_separated(rows: Groupable, members: Any, k: int) -> Flag:
 def _are_well_separated(features: Array, unpadded: Array, members: Array, k: Integer) -> Flag:
     """Return whether the groups pass four tests.
 
-    The cheapest merge of two groups must add far more scatter than the best split of one would take
-    away. No group may look bimodal along its longest axis, by Sarle's coefficient, and none may be
-    much smaller than the average. Every feature must vary.
+    The cheapest merge of two groups (`merging_costs`) must add far more scatter than the best split
+    of one would take away, which is a set share of its scatter along its longest axis. No group may
+    look bimodal along its longest axis, by Sarle's coefficient, and none may be much smaller than
+    the average. Every feature must vary.
 
     `features` `(1, rows, f)` are the centred ones that k-means saw. `unpadded` are the ones in
     which to look for a constant feature: for an HMM those of its runs of positions, and otherwise

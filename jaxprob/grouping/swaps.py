@@ -13,6 +13,10 @@ functions here.
 `members` is the weight that each group takes from each row. The loop's state is a `_Search`: the
 `best` clustering so far, the `trial` centres to refine next, the `halves` that have been taken, the
 `failures` of rounds in a row, and whether another round `is_promising`.
+
+`centers` is `(slots, features)`. `is_own` and `is_spare` `(slots,)` flag the own and the spare
+centres that a round uses. `_ranks` numbers values from 0 for the least. The code runs in NumPy or
+in a program, and `namespace()`, `select` and the loops of `runtime/tracing.py` serve both.
 """
 
 import math
@@ -114,9 +118,10 @@ def improve(points: Points, members: Any, k: Any) -> Any:
 def _split(centers: Any, offsets: Any, turns: Any, is_spare: Any, order: Any) -> Any:
     """Return the centres after each spare one has split a group.
 
-    The spare centre that is number `i` in `order` splits the group that is number `i` in `turns`.
-    It goes to that group's centre plus its row of `offsets`, and the group's own centre moves as
-    far the other way.
+    This is the first half of a round. `order` and `turns` `(slots,)` number the spare centres and
+    the groups. The spare centre that is number `i` in `order` splits the group that is number `i`
+    in `turns`. It goes to that group's centre plus its row of `offsets`, and the group's own centre
+    moves as far the other way.
     """
     xp, pairs = namespace(), is_spare[:, None] & (order[:, None] == turns[None])
     stayed = centers - xp.where(pairs.any(0)[:, None], offsets, 0)
@@ -126,8 +131,9 @@ def _split(centers: Any, offsets: Any, turns: Any, is_spare: Any, order: Any) ->
 def _drop(centers: Any, costs: Any, is_own: Any, is_spare: Any) -> Any:
     """Return the centres after dropping those of least `costs`, as many as there are spare ones.
 
-    The spare centres that survive move, in order, into the groups' own slots that have come free. A
-    centre of infinite cost is never dropped.
+    This is the second half of a round, and `costs` `(slots,)` are the rises in inertia from merging
+    each centre's group into another. The spare centres that survive move, in order, into the
+    groups' own slots that have come free. A centre of infinite cost is never dropped.
     """
     xp = namespace()
     is_dropped = (_ranks(costs) < is_spare.sum()) & (costs < np.inf)
@@ -163,11 +169,12 @@ def longest_axes(points: Points, centers: Any, group: Any, members: Any) -> Any:
 def merging_costs(centers: Any, sizes: Any, is_used: Any, is_free: Any) -> Any:
     """Return, for each group, the least rise in inertia from merging it into another (Ward's cost).
 
-    `sizes` are the groups' weights, and `is_free` flags those that may be dropped, having no
-    labelled rows. Merging groups of weights `a` and `b` costs `a b / (a + b)` times the squared
-    distance between their centres. A group may merge only into a larger one, or into one that is
-    not free, so a close pair makes only one of its two groups cheap. The cost is infinite if there
-    is no such group in use.
+    Swaps drop the cheapest groups, and `separation.py` asks that even the cheapest be dear. `sizes`
+    are the groups' weights, `is_used` flags the slots that hold a group, and `is_free` flags those
+    that may be dropped, having no labelled rows. Merging groups of weights `a` and `b` costs
+    `a b / (a + b)` times the squared distance between their centres. A group may merge only into a
+    larger one, or into one that is not free, so a close pair makes only one of its two groups
+    cheap. The cost is infinite if there is no such group in use.
     """
     xp = namespace()
     norms, order = (centers**2).sum(1), _ranks(xp.where(is_free, sizes, np.inf))
@@ -179,7 +186,8 @@ def merging_costs(centers: Any, sizes: Any, is_used: Any, is_free: Any) -> Any:
 def _ranks(values: Any) -> Any:
     """Return the rank of each of the `values`, from 0 for the least. Ties go by position.
 
-    For a few values, comparing all pairs compiles sooner than a sort.
+    Swaps order the groups by their gains, costs and sizes with it. For a few values, comparing all
+    pairs compiles sooner than a sort.
     """
     index = namespace().arange(len(values))
     is_tied = (values[None] == values[:, None]) & (index[None] < index[:, None])

@@ -13,6 +13,11 @@ of the start. The members of `View` are, in their order:
 - `COLUMN`: one feature alone, which is the first if the start `is_early`, and else a random one.
 - `RADIUS`: the root of the distance from the centre, for groups that differ in spread.
 - `NOISE`: a random number, which gives random groups.
+
+`hashed_uniforms(key, numbers)` gives a random number for each of `numbers`.
+`ratio(a, b, otherwise)` is `a / b`, or `otherwise`, by default 0, where `b` is zero. The code runs
+in NumPy or in a program, and `namespace()`, `switch` and `stacked` (`runtime/tracing.py`) serve
+both.
 """
 
 import enum
@@ -56,6 +61,7 @@ def viewed(
     """Return the `features` `(mixtures, rows, f)` in a `view`.
 
     `COLUMN` takes the first column in a start that `is_early`, and a random one in later starts.
+    `SCALED` returns the features themselves, so it compiles nothing. `_other_view` makes the rest.
     """
     other: Callable[[], Any] = partial(_other_view, key, features, weights, restart, view, is_early)
     return switch(view > int(View.SCALED), [lambda: features, other])
@@ -65,9 +71,10 @@ def viewed(
 def _other_view(
     key: Any, features: Any, weights: Any, restart: Integer, view: Integer, is_early: Flag
 ) -> Any:
-    """Return the `features` in any view but `SCALED`, with arguments as in `viewed`.
+    """Return the `features` `(mixtures, rows, f)` in any `view` but `SCALED`.
 
-    All those views share this one program, so that a later start compiles nothing.
+    All those views share this one program, so that a later start compiles nothing. `_one_feature`
+    makes `COLUMN`, `RADIUS` and `NOISE`, with random draws from `key` and `restart`.
     """
 
     def sphered(mixture: Integer) -> Any:
@@ -83,7 +90,9 @@ def _other_view(
 def sphere(features: Any, weights: Any) -> Any:
     """Return centred `features` `(rows, f)` with a unit covariance, and zeros for missing values.
 
-    More than `_WIDEST_SPHERED` features are returned as they are.
+    `weights` is `(rows,)`, and `precision_cholesky` gives the inverse Cholesky root of the
+    covariance. The views `SPHERED` and `FLATTEST` begin with this, and so does a move that carves a
+    ball out of a group. More than `_WIDEST_SPHERED` features are returned as they are.
     """
     if features.shape[1] > _WIDEST_SPHERED:
         return features
@@ -98,7 +107,8 @@ def _stretch_flat_directions(sphered: Any, weights: Any) -> Any:
     """Stretch `sphered` features `(rows, f)` where they have a lower kurtosis than a normal.
 
     Groups of like size that lie side by side make the rows flat or bimodal along the direction that
-    separates them. Sphering makes all directions equally long, so k-means may miss that one.
+    separates them. Sphering makes all directions equally long, so k-means may miss that one. This
+    makes the view `FLATTEST` for one mixture, whose `weights` are `(rows,)`.
     """
     xp, width = namespace(), sphered.shape[1]
     if width > _WIDEST_SPHERED:

@@ -2,6 +2,9 @@
 
 Families use them to make their starts from a sample, and `grouping/` uses them for k-means. Each
 column is summarised over its own observed entries. A row of weight zero counts for nothing.
+
+`ratio(a, b, otherwise)` is `a / b`, or `otherwise`, by default 0, where `b` is zero.
+`split_missing(x)` gives `x` with zeros for NaN, and ones where it is observed.
 """
 
 import jax.numpy as jnp
@@ -13,7 +16,10 @@ from jaxprob.numerics.functions.logspace import ratio
 
 
 def is_missing(block: Array) -> Array:
-    """Flag the missing entries of `block`, which are NaN in floats and negative in integers."""
+    """Flag the missing entries of `block`, which are NaN in floats and negative in integers.
+
+    `block` is an array of data of any shape. Integers, such as counts and levels, cannot hold NaN.
+    """
     return jnp.isnan(block) if jnp.issubdtype(block.dtype, jnp.floating) else block < 0
 
 
@@ -39,7 +45,8 @@ def column_means(x: Array, weights: Array, otherwise: Array | float = 0.0) -> Ar
 def group_means(x: Array, weights: Array) -> Array:
     """Return the means `(k, d)` of `k` groups, which have the `weights` `(k, rows)` on the rows.
 
-    A group that never observes a column gets the mean of all the groups there.
+    A group that never observes a column gets the mean of all the groups there. The sums are taken
+    about that overall mean, so they keep their digits far from the origin.
     """
     overall = column_means(x, weights.sum(0))[None]
     return overall + column_means(x - overall, weights)

@@ -24,7 +24,8 @@ from jaxprob.numerics.functions.logspace import ratio
 def shifted(x: Array, lag: int) -> Array:
     """Return `x` moved along its sequences, so that position `t` holds the values of `t - lag`.
 
-    `lag` may be negative. Positions that would come from outside the sequence are NaN.
+    `lag` may be negative. Positions that would come from outside the sequence are NaN. Windows join
+    such copies, and so does the start of a state-space model.
     """
     margins = [(0, 0, 0), (lag, -lag, 0), (0, 0, 0)]
     if abs(lag) >= x.shape[1]:
@@ -53,7 +54,11 @@ def marked_windows(x: Array, lags: int) -> Array:
 
 
 def first_scored(x: Array, lags: int) -> Array:
-    """Return the first position `(rows,)` that has a complete window, or the length if none has."""
+    """Return the first position `(rows,)` that has a complete window, or the length if none has.
+
+    A model with `lags` takes the positions before it as given, so a simulated copy is drawn from
+    there on.
+    """
     is_complete = ~jnp.isnan(windows(x, lags)[..., 0])
     return jnp.where(is_complete.any(1), is_complete.argmax(1), x.shape[1])
 
@@ -79,6 +84,8 @@ def recipe_of(added: Array, level: Array, start: Array, slopes: Array) -> Array:
     The value there is `level + added + (earlier - level) @ slopes`. `added` is `(rows, length, d)`,
     and the rest broadcast to it: `level` `(..., d)`; `slopes` `(..., lags * d, d)`; and `start`
     `(..., lags * d)`, which stands for the values before the first position, the latest first.
+    `added` is the position's noise and drift, `level` is the value about which the sequence moves,
+    and `earlier` is the `lags` values before the position, which `unrolled` supplies in order.
     """
     pieces = added, level, start, slopes.reshape(*slopes.shape[:2], start.shape[2] * added.shape[2])
     spread = [jnp.broadcast_to(each, (*added.shape[:2], each.shape[2])) for each in pieces]
@@ -136,8 +143,9 @@ def held_through_gaps(x: Array) -> Array:
 def as_windows(values: Array, lags: int) -> Array:
     """Return the `marked_windows` `(rows, positions, (1 + lags) * d + 1)` of a block's `values`.
 
-    The values are either whole sequences `(rows, length, d)`, or single positions that an HMM has
-    already made into marked windows. Each of those becomes a sequence of one position.
+    A model with lags reads its input through this. The values are either whole sequences
+    `(rows, length, d)`, or single positions that an HMM has already made into marked windows. Each
+    of those becomes a sequence of one position.
     """
     return marked_windows(values, lags) if values.ndim == 3 else values[:, None]
 

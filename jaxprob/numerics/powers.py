@@ -9,7 +9,10 @@ def power_of_two(count: int) -> int:
 
 
 def power_of_two_below(limit: float) -> int:
-    """Return the largest power of two that is at most `limit`, or else 1."""
+    """Return the largest power of two that is at most `limit`, or else 1.
+
+    A caller takes this size for a block or a segment that must stay within a budget.
+    """
     return 1 << (max(int(limit), 1).bit_length() - 1)
 
 

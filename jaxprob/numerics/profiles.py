@@ -6,7 +6,9 @@ Those come as `Pairs` (`numerics/algebra/sparse.py`), and are never made dense.
 
 The features of wide rows are coordinates along `_AXES` principal axes `(_AXES, d)`, which the power
 method finds. `as_counts` gives the two products that this takes: `times(axes)` is `axes @ x.T`, and
-`summed(weights)` is `weights @ x`.
+`summed(weights)` is `weights @ x`. `Pairs` hold `entries` `(rows, size, 2)`, each a column and its
+count, and the `width` `d`. `ratio(a, b, otherwise)` is `a / b`, or `otherwise`, by default 0, where
+`b` is zero.
 """
 
 from typing import Any

@@ -15,7 +15,11 @@ _SPACING = 16
 
 
 def log_unit_of(log_size: Array) -> Array:
-    """Return the logarithm of the nearest unit, given the logarithm of a size."""
+    """Return the logarithm of the nearest unit, given the logarithm of a size.
+
+    `unit_of` builds on it, and a Monte Carlo tally, which knows sizes by their logarithms, calls it
+    directly.
+    """
     return lax.stop_gradient(_SPACING * jnp.round(log_size / _SPACING))
 
 
@@ -29,6 +33,10 @@ def unit_of(size: Array) -> Array:
 
 
 def norm(x: Array, axis: int) -> Array:
-    """Return the Euclidean norm along `axis`, which is kept with length 1, for `x` of any scale."""
+    """Return the Euclidean norm along `axis`, which is kept with length 1, for `x` of any scale.
+
+    ICA measures the spread of each column of the data with it, whose square may lie outside the
+    range of the floats.
+    """
     unit = unit_of(abs(x).max(axis, keepdims=True))
     return unit * jnp.sqrt(((x / unit) ** 2).sum(axis, keepdims=True))

@@ -53,6 +53,7 @@ def read_archive(path: FilePath, kind: str) -> tuple[dict[str, Any], dict[str, n
     """Return the header and the arrays of the file at `path`.
 
     Raise `ValueError` if the file is damaged, or if the `format` in its header is not `kind`.
+    `kind` names what the caller expects, such as a saved model or a checkpoint.
     """
     with open(path, "rb") as file:
         try:

@@ -87,14 +87,18 @@ def _mark_used(path: Path | str) -> None:
 
 
 def _checksum(key: str, content: bytes) -> bytes:
-    """Hash the `content` with its `key`, so that a file under the wrong name fails too."""
+    """Return the hash by which `read` tells that a file is whole.
+
+    The `key` is hashed with the `content`, so that a file under the wrong name fails too.
+    """
     return hashlib.sha256(key.encode() + content).digest()
 
 
 def _is_private(status: os.stat_result) -> bool:
     """Return whether a file or folder belongs to this user, and nobody else may write to it.
 
-    Windows reports neither an owner nor such modes, so there `_is_private_folder` alone decides.
+    `status` is its `os.stat`. Windows reports neither an owner nor such modes, so there
+    `_is_private_folder` alone decides.
     """
     is_shared = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
     return os.name == "nt" or (status.st_uid == os.geteuid() and not is_shared)

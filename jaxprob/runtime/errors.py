@@ -65,7 +65,11 @@ class NotDefined(ValueError):
 
 
 def warn(message: str, category: type[Warning]) -> None:
-    """Warn at the line that called into the package."""
+    """Give a warning of this `category`, attributed to the line that called into the package.
+
+    The package's own frames are passed over, however many there are, so the warning points at code
+    that the user can change.
+    """
     level, frame = 1, inspect.currentframe()
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         level, frame = level + 1, frame.f_back
@@ -103,8 +107,9 @@ def non_negative(name: str, value: Any) -> float:
 def numeric_option(name: str, value: Any) -> Any:
     """Check an option that may be traced (see `numeric_options.py`), and return it as a float.
 
-    A concrete value must pass `non_negative`. A traced one must be a scalar, and since nothing can
-    be raised at run time, it becomes NaN if it is negative.
+    Such an option, like the strength of a prior, is an input to programs. A concrete value must be
+    finite and at least 0. A traced one must be a scalar, and since nothing can be raised at run
+    time, it becomes NaN if it is negative.
     """
     if not isinstance(value, jax.core.Tracer):
         return non_negative(name, value)
@@ -136,8 +141,9 @@ def level_counts(levels: Any) -> int | tuple[int, ...]:
 def checked_key(key: Any) -> jax.Array:
     """Return `key` as a key of the Threefry generator, or refuse it unless it is one random key.
 
-    It may be typed, or raw uint32. A key of another generator gives its first words to a Threefry
-    key, since no other generator draws the same with and without `vmap`.
+    It may be typed, or raw uint32. The package draws only with Threefry, which is JAX's default. A
+    key of another generator gives its first words to a Threefry key, since no other generator draws
+    the same with and without `vmap`.
     """
     is_array = isinstance(key, jax.Array | np.ndarray)
     is_typed = is_array and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)

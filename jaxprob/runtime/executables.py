@@ -7,7 +7,9 @@ compiles and stores it.
 An `Executable` holds the `compiled` code, which returns a flat list of arrays, and the structure of
 the `results`, which that list is put into. A `Compiling` holds the `future` of one that another
 thread is compiling. `shapes` are the types of a program's inputs or results, and a `key` is its
-name on disk, with the `objects` of its call.
+name on disk, with the `objects` of its call. The objects are all the values that were met in the
+call's functions and static arguments, such as the names of a user's columns, in an order that is
+the same in every process.
 
 A program is *brief* if its arrays are so small that it takes longer to compile than to run, and
 *tiny* if they are smaller still. `levels` are LLVM's levels of optimisation on a CPU, for a tiny
@@ -113,8 +115,9 @@ def executable(
     """Return the program of `function` on inputs of these `shapes`, from disk or newly compiled.
 
     A new one is written to disk, if it has a key. `call` holds all that tells this program from any
-    other. With `in_background`, this thread only traces the program, and returns a `Compiling`
-    while another thread compiles it.
+    other. A program has no key if it holds a user's code, or if the package's files have changed,
+    which `is_still_valid` asks again after the trace. With `in_background`, this thread only traces
+    the program, and returns a `Compiling` while another thread compiles it.
     """
     folder = disk_cache.cache_folder()
     key = None if folder is None else program_key(call, device)
@@ -130,7 +133,10 @@ def executable(
         key = key if key and is_still_valid(key) else None
 
         def compile_and_keep(enable_x64: bool) -> Executable:
-            """Compile the program and write it to disk, at the calling thread's precision."""
+            """Compile the program and write it to disk, at the calling thread's precision.
+
+            `enable_x64` is passed in because JAX holds that setting for each thread.
+            """
             with jax.enable_x64(enable_x64):
                 compiled = lowered.compile()
             if folder and key and (content := _serialized(compiled, key)):
@@ -156,7 +162,10 @@ def compilation_count() -> int:
 
 @functools.cache
 def _threads() -> concurrent.futures.Executor:
-    """Return the one pool of threads that compile in the background."""
+    """Return the one pool of threads that compile in the background, with one for each core.
+
+    A fit can then go on with its search while a program that it will need later is compiled.
+    """
     return concurrent.futures.ThreadPoolExecutor(visible_core_count(), "jaxprob-compiler")
 
 
@@ -166,6 +175,9 @@ def _lowered(
     """Trace and lower `function`, and return it ready to be compiled.
 
     A brief program on a CPU gets less optimisation, since compiling takes longer than running it.
+    `shapes` are the types of the function's inputs. The `_Lowered` holds a function that compiles
+    it to an `Executable`, the number of operations in its jaxpr, and the types of its results. Each
+    call adds one to `compilation_count`.
     """
     global _compilations
     _compilations += 1
@@ -217,7 +229,7 @@ def measure(jaxpr: core.Jaxpr) -> tuple[int, int]:
 def _quick_compilation(level: int) -> dict[str, Any]:
     """Return XLA's options that shorten the time to compile on a CPU, at LLVM's `level`.
 
-    On large arrays the code can be much slower.
+    `_lowered` gives them only to brief programs, since on large arrays the code can be much slower.
     """
     options: dict[str, Any] = {"xla_backend_optimization_level": level}
     # Handing a small product to other threads takes several times as long as the product.

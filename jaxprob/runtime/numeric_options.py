@@ -27,7 +27,11 @@ class HasOptions:
     """The names of the options that are inputs, whenever their values pass `is_number`."""
 
     def with_options(self, **changes: Any) -> Self:
-        """Return a copy with these options changed. The new values are not checked."""
+        """Return a copy with these options changed. The new values are not checked.
+
+        A family is never changed in place, since it is hashed. Opening takes its numbers out and
+        puts them back with this method, and a fit gives it the target of its prior.
+        """
         changed = copy.copy(self)
         vars(changed).update(changes)
         return changed
@@ -45,7 +49,10 @@ def is_number(option: object) -> bool:
 
 
 def families_in(family: HasOptions) -> Iterator[Any]:
-    """Yield `family` and all the families inside it, in the order of their models' leaves."""
+    """Yield `family` and all the families inside it, in the order of their models' leaves.
+
+    Callers look through a nested family with it, for numeric options or for priors.
+    """
     yield family
     for option in vars(family).values():
         for inner in jax.tree.leaves(option) if isinstance(option, tuple) else [option]:
@@ -54,7 +61,11 @@ def families_in(family: HasOptions) -> Iterator[Any]:
 
 
 def map_families(function: Callable[[Any], Any], family: Any) -> Any:
-    """Return `family` with `function` applied to each of `families_in(family)`, in that order."""
+    """Return `family` with `function` applied to each of `families_in(family)`, in that order.
+
+    An outer family is changed before those inside it. Opening takes the numbers out in this way,
+    and fits and `select` set options at every depth.
+    """
 
     def visit(leaf: object) -> Any:
         """Map an inner family and those inside it, and leave any other option as it is."""
@@ -70,13 +81,20 @@ def map_families(function: Callable[[Any], Any], family: Any) -> Any:
 
 
 def _numbers(family: HasOptions) -> Iterator[tuple[str, Any]]:
-    """Yield the name and the value of each of this family's own options that is an input."""
+    """Yield the name and the value of each of this family's own numbers, without inner families'.
+
+    These are what opening takes out. A numeric option that is `None`, a flag or Python's `0.0`
+    fails `is_number`, and stays static, since it changes the program.
+    """
     named = ((name, getattr(family, name)) for name in family.numeric_options)
     return (pair for pair in named if is_number(pair[1]))
 
 
 def has_numbers(leaf: object) -> bool:
-    """Return whether `leaf` is a family, or a method of one, with an input option at any depth."""
+    """Return whether `leaf` is a family, or a method of one, with an input option at any depth.
+
+    Only such a leaf has to be opened on its way into a program.
+    """
     owner = leaf.__self__ if inspect.ismethod(leaf) else leaf
     return isinstance(owner, HasOptions) and any(
         any(_numbers(family)) for family in families_in(owner)

@@ -33,7 +33,11 @@ def outline(title: str, entries: Iterable[tuple[str, Any]]) -> str:
 
 
 def summarise(node: Any) -> str:
-    """Return the `outline` of a dataclass, without `None`s and static options at their defaults."""
+    """Return the `repr` of the model `node`: its class, with an indented line for each field.
+
+    A model is a dataclass. Fields that are `None`, and static options at their defaults, are left
+    out.
+    """
     # The stored value decides whether a field is shown, and the attribute is what is printed.
     fields = [(field, vars(node)[field.name]) for field in dataclasses.fields(node) if field.repr]
     entries = [
@@ -45,10 +49,11 @@ def summarise(node: Any) -> str:
 
 
 def _describe(value: object) -> str:
-    """Return a short text for one value.
+    """Return a short text for the value of one field, as `outline` prints it.
 
-    A small array is written in full, a large one as its shape and range, and a traced one as its
-    type.
+    A small array is written in full, and a large one as its shape and range. One that is traced or
+    split over hosts, and so is not `is_readable`, is written as its type. A mapping shows its first
+    few items, and a long tuple its first three.
     """
     if isinstance(value, Mapping):
         shown = list(value.items())[:_MOST_PARTS_SHOWN]
@@ -66,7 +71,10 @@ def _describe(value: object) -> str:
 
 
 def _entries(nested: Any) -> str:
-    """Format a number, or nested lists of them, with about four digits to each float."""
+    """Format a number, or nested lists of them, with about four digits to each float.
+
+    `_describe` prints a small array in this way, and the ends of the range of a large one.
+    """
     if isinstance(nested, list):
         return f"[{', '.join(map(_entries, nested))}]"
     if not isinstance(nested, float):
@@ -121,7 +129,11 @@ def showing_compilations(is_shown: bool) -> Iterator[None]:
 
 
 def compilation_notice() -> Any:
-    """Return a context that shows a line while one program compiles, if notices are being shown."""
+    """Return a context that shows a line while one program compiles, if notices are being shown.
+
+    `executables.py` compiles inside it. `_compilations` holds the counter that numbers the notices,
+    or `None` unless a verb was asked for its progress.
+    """
     numbers = _compilations.get()
     line = f"compiling program {next(numbers)}" if numbers else ""
     return progress_bar(bool(line), bar_format=line, leave=False)

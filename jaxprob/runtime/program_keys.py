@@ -65,7 +65,11 @@ class _SeenByVerb:
 
     @functools.cached_property
     def source(self) -> str | None:
-        """The digest of the package's source, which only a program not yet in memory needs."""
+        """The digest of the package's source, which only a program not yet in memory needs.
+
+        The digest goes into a program's name, and is `None` if the files may differ from the code
+        in memory.
+        """
         return source_digest()
 
 
@@ -132,7 +136,11 @@ def settings_read_once() -> Iterator[None]:
 
 
 def _settings_now() -> str:
-    """Return the current values of those of JAX's settings that may shape a program, as text."""
+    """Return the current values of those of JAX's settings that may shape a program, as text.
+
+    They go into a program's name, and into its key in memory. `_HARMLESS` lists the settings that
+    are left out, such as those for logging.
+    """
     return repr(sorted(item for item in jax.config.values.items() if item[0] not in _HARMLESS))
 
 
@@ -140,8 +148,11 @@ def _described(value: Any, objects: list[object]) -> object:
     """Return `value` as nested lists of plain values, whose `repr` is the same in every process.
 
     `program_key` hashes that text. An object is described by the name of its class or function, and
-    by its `_contents`. Each object that is met is appended to `objects`. A user's own object raises
-    `_Unnamed`.
+    by its `_contents`. A user's own object raises `_Unnamed`.
+
+    Each value that is met is appended to `objects`, in an order that is the same in every process.
+    `executables.py` writes such a value to disk as its place in that list, and a later process puts
+    back its own. That keeps users' names, such as those of their columns, off the disk.
     """
     if isinstance(value, types.FunctionType):
         # A function may close over itself, so one that was met before is described by its place.
@@ -162,7 +173,8 @@ def _described(value: Any, objects: list[object]) -> object:
 def _contents(value: Any) -> Any:
     """Return the values that tell `value` from others of its class, or raise `_Unnamed`.
 
-    For a function they are the position of its code in the file, its closure and its defaults.
+    `_described` describes each of them in turn. A function is told by the position of its code in
+    the file, its closure and its defaults.
     """
     match value:
         case enum.Enum():
@@ -198,8 +210,9 @@ def _is_key_dtype(value: Any) -> bool:
 def _name_of(named: type | types.FunctionType) -> str:
     """Return the full name of a class or a function, or raise `_Unnamed` if it may be a user's.
 
-    A function must be defined in the package's files. A class must be built in, or else be listed
-    under its own name by a module of one of `_LIBRARIES`.
+    `_described` puts that name in the description of a call. A function must be defined in the
+    package's files. A class must be built in, or else be listed under its own name by a module of
+    one of `_LIBRARIES`, whose code the digest of the source or a version covers.
     """
     if isinstance(named, types.FunctionType):
         # By its file, since `functools.wraps` can lend a user's function the name of one of ours.
@@ -213,7 +226,11 @@ def _name_of(named: type | types.FunctionType) -> str:
 
 
 def _library_of(named: type) -> str:
-    """Return the top-level package, such as `"jax"`, that the class `named` comes from."""
+    """Return the top-level package, such as `"jax"`, that the class `named` comes from.
+
+    A program can have a name only if the classes in its call come from this package or one of its
+    libraries, and none from a user.
+    """
     return named.__module__.partition(".")[0]
 
 
@@ -234,7 +251,7 @@ _installed_version = functools.cache(importlib.metadata.version)
 
 @functools.cache
 def _machine(device: Any) -> list[object]:
-    """Describe the hardware that a program is compiled for.
+    """Describe the hardware of `device` for a program's name, since machine code suits no other.
 
     The cores that XLA can see are part of that, since it cuts up long sums by their number.
     """

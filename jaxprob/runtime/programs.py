@@ -72,7 +72,9 @@ _is_rehearsing = ContextVar("is_rehearsing", default=False)
 def light_program(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
     """Make a `program` that is not optimised if its arrays are tiny, and so compiles sooner.
 
-    It suits work on parameters alone, between the passes over the data.
+    *Tiny* means a few thousand entries at most, and the `effort` of 0 is LLVM's level of
+    optimisation on a CPU. Such a program suits work on parameters alone, between the passes over
+    the data.
     """
     return program(function, effort=0)
 
@@ -83,7 +85,7 @@ def program(
     """Return `function` compiled, as by `jax.jit`, but with bounded caches in memory and on disk.
 
     Arrays, floats and a family's numeric options are inputs, and all else is static. `effort` is
-    LLVM's level of optimisation on a CPU, if all the arrays are tiny.
+    LLVM's level of optimisation on a CPU, if no array has more than a few thousand entries.
     """
 
     @functools.wraps(function)
@@ -98,7 +100,8 @@ def numpy_or_program(function: Callable[..., _Result]) -> Callable[..., _Result]
     """Wrap `function` to run in NumPy if all its arrays are NumPy's, and otherwise as a `program`.
 
     Small work on the host then compiles nothing. The function must take its arithmetic from
-    `namespace()`. A random key must come as its `key_words`.
+    `namespace()`, which gives NumPy outside a trace and `jax.numpy` inside one. A random key must
+    come as its uint32 words (`key_words`), which NumPy can hold.
     """
     compiled = program(function)
 
@@ -138,8 +141,9 @@ class BoundProgram(NamedTuple):
 def bound(function: Callable[..., Any], *args: Any) -> BoundProgram:
     """Compile `program(function)` for these arguments, without running it.
 
-    `data/containers/portions.py` binds a program to each core's share of the rows, and then runs
-    them in threads.
+    The result's `run()` runs it on `args`, and its `result_entries` is the total size of the
+    results. `data/containers/portions.py` binds a program to each core's share of the rows, and
+    then runs them in threads.
     """
     return _bound(function, _USUAL_EFFORT, args, {})
 
@@ -149,7 +153,11 @@ def _bound(function: Any, effort: int, args: Any, kwargs: Any) -> BoundProgram:
 
     A program in memory is found by the function, the structure of its arguments, the shapes of the
     inputs and the values of the rest. The platform, the precision, the device and JAX's settings
-    must agree too. `effort` is as in `program`.
+    must agree too. `effort` is LLVM's level of optimisation on a CPU, for tiny arrays.
+
+    Inside a user's trace the program gets `with_bounded_vmap`, so that a large batch goes in
+    groups. Traced inputs on a mesh with explicit axes first have those axes left to the compiler.
+    Inside a `rehearsal`, a program that another thread is still compiling gives zeros at once.
     """
     leaves, structure = jax.tree.flatten((args, kwargs))
     if any(map(has_numbers, leaves)):
@@ -187,7 +195,9 @@ def _bound(function: Any, effort: int, args: Any, kwargs: Any) -> BoundProgram:
 def _placements(inputs: list[Any]) -> frozenset[Any] | None:
     """Return the set of the one sharding that inputs are committed to, which may be empty.
 
-    Return `None` if several devices or a mesh are involved, since only `jax.jit` can serve then.
+    `_bound` compiles the program for that sharding's device, or for the default one if the set is
+    empty. Return `None` if several devices or a mesh are involved, since only `jax.jit` can serve
+    then.
     """
     placed = frozenset(each.sharding for each in inputs if getattr(each, "committed", False))
     is_plain = len(placed) <= 1 and all(each.num_devices == 1 for each in placed)
@@ -204,7 +214,8 @@ def _new_program(
     `placed` holds the one sharding that the inputs are committed to, if any. It is `None` inside a
     trace or on several devices. Then, or if the user has disabled `jit`, the program is left to
     `jax.jit`. Otherwise it is compiled for its one device, or read from disk under a name that is
-    made from `call`. `levels` are LLVM's levels of optimisation for it on a CPU.
+    made from `call`. `levels` are LLVM's levels of optimisation on a CPU, for tiny arrays and for
+    other small ones. Inside a `rehearsal`, another thread compiles it while this one goes on.
     """
     if placed is None or jax.config.values["jax_disable_jit"]:
         run = jax.jit(flat)
@@ -224,7 +235,8 @@ def _explicit_mesh(inputs: list[Any]) -> Any:
     """Return the mesh with explicit axes that traced `inputs` lie on, or `None`.
 
     It is also `None` if the type of any input shows that it is split. If none does, a `vmap` may
-    still be hiding a split axis, which is the case for `_on_automatic_axes`.
+    still be hiding a split axis, which it cannot carry through loops. `_bound` then runs the
+    program with the mesh's axes left to the compiler.
     """
     shardings = [
         jax.typeof(array).sharding for array in inputs if isinstance(array, jax.core.Tracer)
@@ -236,7 +248,8 @@ def _explicit_mesh(inputs: list[Any]) -> Any:
 def _on_automatic_axes(function: Callable[..., Any], mesh: Any, inputs: list[Any]) -> Any:
     """Return `function(*inputs)`, with the explicit axes of `mesh` left to the compiler.
 
-    `vmap` hides the axis that it maps over, and cannot carry an explicit one through loops.
+    `_bound` takes this way when a user's trace puts the inputs on such a mesh, since `vmap` hides
+    the axis that it maps over, and cannot carry an explicit one through loops.
     """
     with jax.sharding.use_abstract_mesh(mesh):
         return jax.sharding.auto_axes(function, out_sharding=jax.P())(*inputs)
@@ -281,7 +294,8 @@ def _of_inputs(function: Callable[..., Any], structure: Any, leaves: list[Any]) 
 def _keep(key: Hashable, new: _Program) -> _Program:
     """Store and return the `new` program, and drop the least recently used past the limit.
 
-    Compiled code takes memory maps, and a process that runs out of those is aborted.
+    `key` is what `_bound` looks it up by, and the limit is on the total of the kept programs'
+    operations. Compiled code takes memory maps, and a process that runs out of those is aborted.
     """
     with _lock:
         _programs[key] = new

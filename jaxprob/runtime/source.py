@@ -51,7 +51,11 @@ def source_digest() -> str | None:
 
 @functools.cache
 def _digest_of_files() -> str:
-    """Hash the files that were there at import, with their paths inside the package."""
+    """Hash the files that were there at import, with their paths inside the package.
+
+    This is the digest in the name of a program on disk. The hash is worked out once, and
+    `source_digest` checks each time that the files have not changed.
+    """
     digest = hashlib.sha256()
     for path in sorted(_STATES_AT_IMPORT):
         name = os.fsencode(path.removeprefix(str(PACKAGE_FOLDER)))
@@ -62,7 +66,8 @@ def _digest_of_files() -> str:
 def _file_states() -> dict[str, tuple[int, int, int]]:
     """Return the size and the times of change of each source file, by its path.
 
-    An installer may set the time of modification back, but cannot set the time of status change.
+    `source_digest` compares these with the states at import, to notice an edit or an upgrade. An
+    installer may set the time of modification back, but cannot set the time of status change.
     """
     states = {}
     for folder, subfolders, names in os.walk(PACKAGE_FOLDER):

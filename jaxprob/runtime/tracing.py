@@ -57,6 +57,7 @@ def is_off_host(value: object) -> bool:
     """Return whether `value` is a concrete array on one accelerator, or on one extra CPU device.
 
     An extra CPU device is any but the first. An array that is spread over devices does not count.
+    Callers ask because fetching such an array to NumPy costs a transfer and a wait.
     """
     if not isinstance(value, jax.Array) or isinstance(value, jax.core.Tracer):
         return False
@@ -76,7 +77,10 @@ def is_resident(value: object) -> bool:
 
 
 def is_near_host(value: object) -> bool:
-    """Return whether NumPy may work on `value`: it is readable, and need not stay on its device."""
+    """Return whether NumPy may work on `value`: it is readable, and need not stay on its device.
+
+    An array must stay if it `is_resident`: off the host, and large or committed to its device.
+    """
     return is_readable(value) and not is_resident(value)
 
 
@@ -114,7 +118,10 @@ def possibly(flag: Flag) -> bool:
 
 
 def any_of(flags: Iterable[Any]) -> Flag:
-    """Return whether any of the `flags` is true. The result is traced if any of them is."""
+    """Return whether any of the `flags` is true. The result is traced if any of them is.
+
+    Python's `any` would raise on a traced flag.
+    """
     return functools.reduce(operator.or_, flags, False)
 
 
@@ -140,7 +147,11 @@ def at_once(function: Callable[..., _Result], *values: Any) -> _Result:
 
 
 def has_nan(tree: object) -> bool:
-    """Return whether any array in `tree` holds a NaN. The arrays must be concrete."""
+    """Return whether any array in `tree` holds a NaN. The arrays must be concrete.
+
+    Verbs ask it of a result, through `if_concrete`, so that on the host they can report a fault
+    that compiled code could only mark with NaN.
+    """
     return any(np.isnan(leaf).any() for leaf in jax.tree.leaves(tree))
 
 
@@ -162,7 +173,7 @@ def shared_by_batch(index: Any) -> Any:
     """Return `index`, or under `vmap` the largest of the batch, so that all take one branch.
 
     `index` numbers the branches of a `switch`, in which a later branch also serves for an earlier
-    one.
+    one. A batched index would make `vmap` run every branch.
     """
     return max_over_batch(index) if is_traced(index) else index
 
@@ -184,7 +195,11 @@ def on_host(tree: _Result) -> _Result:
 
 
 def select(condition: Any, if_true: _Result, if_false: _Result) -> _Result:
-    """Return one of two pytrees of the same structure, by a `condition` that may be traced."""
+    """Return one of two pytrees of the same structure, by a `condition` that may be traced.
+
+    The result is `if_true` where the scalar `condition` holds, and else `if_false`. Both have been
+    computed already, unlike the branches of `switch`.
+    """
     if isinstance(condition, jax.core.Tracer):
         return choose(condition, if_true, if_false)
     return if_true if condition else if_false
@@ -255,7 +270,10 @@ def placeholder(function: Callable[[], _Result], on_the_host: Any = None) -> _Re
 
 
 def stacked(function: Callable[[Any], _Result], count: int) -> _Result:
-    """Call `function` on each number below `count`, and stack the results on a new first axis."""
+    """Call `function` on each number below `count`, and stack the results on a new first axis.
+
+    This is a loop in Python on the host, and a `lax.map` in a trace.
+    """
     numbers = np.arange(count, dtype=np.int32)
     if is_tracing():
         return jax.lax.map(function, numbers)
@@ -265,7 +283,8 @@ def stacked(function: Callable[[Any], _Result], count: int) -> _Result:
 def stacked_trees(trees: Sequence[_Result]) -> _Result:
     """Stack the corresponding arrays of several pytrees on a new first axis.
 
-    Outside a trace the arrays are fetched and stacked by NumPy, which compiles nothing.
+    Outside a trace the arrays are fetched and stacked by NumPy, which compiles nothing. `stacked`
+    joins its results in this way, and the search joins the models of its runs.
     """
     xp = namespace()
     return jax.tree.map(lambda *each: xp.asarray(each), *on_host(trees))
@@ -274,7 +293,8 @@ def stacked_trees(trees: Sequence[_Result]) -> _Result:
 def take(tree: _Result, index: Any) -> _Result:
     """Index the first axis of every array in `tree`. Outside a trace the results are NumPy's.
 
-    The search picks some of its runs in this way, from a pytree that has a leading axis of them.
+    The search for the best start picks some of its runs in this way, from a pytree that has a
+    leading axis of them.
     """
     xp = namespace()
     return jax.tree.map(lambda array: xp.asarray(array)[index], tree)
@@ -283,7 +303,8 @@ def take(tree: _Result, index: Any) -> _Result:
 def joined(first: _Result, second: _Result) -> _Result:
     """Concatenate the corresponding arrays of two pytrees along their first axis.
 
-    The search adds runs to those that it holds in this way. Outside a trace NumPy does the work.
+    The search for the best start adds the runs `second` to the runs `first` in this way. Outside a
+    trace NumPy does the work.
     """
     xp = namespace()
     return jax.tree.map(lambda *both: xp.concatenate(both), first, second)
@@ -292,8 +313,9 @@ def joined(first: _Result, second: _Result) -> _Result:
 def rearranged(rearrange: Callable[[Any], Any], array: AnyArray) -> Array:
     """Return `rearrange(array)`, a slice or a reshape, as a JAX array.
 
-    On a device that would be compiled again for every shape. So where it can, NumPy does the work,
-    and the result is put back on any device that `array` was committed to.
+    Verbs give their results their final shape with it. On a device the step would be compiled again
+    for every shape. So where it can, NumPy does the work, and the result is put back on any device
+    that `array` was committed to.
     """
     if not is_near_host(array) or (isinstance(array, Array) and len(array.devices()) > 1):
         return rearrange(array)

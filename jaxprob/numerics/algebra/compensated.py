@@ -39,7 +39,11 @@ def compensated_dot(left: Array, right: Array, axis: int) -> Array:
 
 
 def _power_of_two(sizes: Array) -> Array:
-    """Return the power of two nearest to each size. Scaling by it rounds nothing."""
+    """Return the power of two nearest to each size, kept clear of underflow and with no gradient.
+
+    Scaling by it rounds nothing, so `compensated_affine` takes such powers for the units of its
+    columns and for the grid of its heads.
+    """
     limits = jnp.finfo(sizes.dtype)
     nearest = lax.reduce_precision(lax.stop_gradient(sizes), limits.nexp, 0)
     return jnp.maximum(nearest, limits.tiny / limits.eps)

@@ -62,8 +62,10 @@ class Reduction(NamedTuple):
     def total(self, rewards: Array) -> Array:
         """Return, from each state, the expected total of `rewards` over the visits before a root.
 
-        `rewards` `(states,)` is what one visit to each state earns. With rewards of 1, the total is
-        the expected number of steps to reach a root.
+        `rewards` `(states,)` is what one visit to each state earns. The first pass gives each state
+        what it earns until it leaves for a state that was still there, and `_back_substitute` adds
+        what it earns from there on. With rewards of 1, the total is the expected number of steps to
+        reach a root.
         """
 
         def pass_on(rewards: Array, state: Array) -> tuple[Array, Array]:
@@ -88,7 +90,11 @@ class Reduction(NamedTuple):
 
 
 def reduce_chain(transition: Array) -> Reduction:
-    """Remove every state that has an exit from the chain `transition`, in `O(states**3)`."""
+    """Remove every state that has an exit from the chain `transition`, in `O(states**3)`.
+
+    `transition` `(states, states)` holds in each row the probabilities of moving from that state.
+    Its diagonal is never read, and a state whose row is zero is a root.
+    """
     states = jnp.arange(len(transition))
 
     def eliminate(now: tuple[Array, Array], state: Array) -> tuple[tuple[Array, Array], Reduction]:

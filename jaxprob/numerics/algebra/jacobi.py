@@ -35,15 +35,20 @@ def schedule(d: int) -> np.ndarray:
 
 
 def falling(partners: Array) -> Array:
-    """Return the pulls `(1, d)` that put the larger variance of each pair first."""
+    """Return the pulls `(1, d)` that put the larger variance of each pair first.
+
+    They are 1 for the earlier axis of a pair, -1 for the later one, and 0 for an axis that sits
+    out. `principal_axes` turns by them, so its eigenvalues come out in falling order.
+    """
     return jnp.sign(partners - jnp.arange(len(partners)))[None]
 
 
 def best_angles(matrices: Array, partners: Array, pulls: Array, is_shared: Array | bool) -> Array:
     """Return the angles `(k, d)` that maximise the sum of `pulls` times the turned diagonal.
 
-    The two axes of a pair have opposite pulls, and get opposite angles. With `is_shared`, all `k`
-    matrices get the same angles, which maximise the sum over them all.
+    The angles are those of one round, and `pulls` is `(k, d)` or `(1, d)`. The two axes of a pair
+    have opposite pulls, and get opposite angles. With `is_shared`, all `k` matrices get the same
+    angles, which maximise the sum over them all.
     """
     variances = diagonal(matrices)
     is_pair = (partners[:, None] == jnp.arange(len(partners))[None])[None]
@@ -61,7 +66,10 @@ def best_angles(matrices: Array, partners: Array, pulls: Array, is_shared: Array
 
 
 def turned(axes: Array, matrices: Array, partners: Array, angles: Array) -> tuple[Array, Array]:
-    """Return the `axes` `(k, d, d)`, as rows, and the `matrices` along them, after a round."""
+    """Return the `axes` `(k, d, d)`, as rows, and the `matrices` along them, after a round.
+
+    `angles` `(k, d)` come from `best_angles`, and say how far each axis turns toward its partner.
+    """
     cosine, sine = jnp.cos(angles)[..., None], jnp.sin(angles)[..., None]
 
     def rows(array: Array) -> Array:

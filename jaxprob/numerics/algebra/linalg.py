@@ -10,6 +10,10 @@ no triangular solve, and the inverse of `A` is `W.T @ W`.
 
 On a CPU the functions here make no batched LAPACK call, even under `vmap`, because jaxlib 0.10 can
 deadlock on two concurrent batched solves.
+
+The functions named `_whiten...` return factors, and are the ways in which `precision_cholesky`
+finds them. Those named `..._jvp` are rules for `jax.custom_jvp`. They take the matrices and their
+tangents, each in a tuple of one, and return the result and its tangent.
 """
 
 import functools
@@ -73,7 +77,10 @@ def outer(left: Array, right: Array) -> Array:
 
 
 def _identity(shape: tuple[int, ...]) -> Array:
-    """Return boolean identity matrices of this `shape`."""
+    """Return boolean identity matrices of this `shape`.
+
+    They serve as the mask of a diagonal, or once cast as the right-hand side of an inversion.
+    """
     return jnp.broadcast_to(jnp.eye(shape[-1], dtype=bool), shape)
 
 
@@ -86,7 +93,10 @@ def precision_cholesky(matrices: Any) -> Any:
 
 
 def _whiten_in_numpy(matrices: np.ndarray) -> np.ndarray:
-    """Return the factors, worked out in float64. If any matrix fails, all of them are NaN."""
+    """Return the factors of NumPy's `matrices` `(k, d, d)`, so that the host compiles nothing.
+
+    They are worked out in float64. If any matrix is not positive definite, all of them are NaN.
+    """
     try:
         lower = np.linalg.cholesky(matrices.astype(np.float64))
         return np.tril(np.linalg.inv(lower)).astype(matrices.dtype)
@@ -123,7 +133,10 @@ def _whiten_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, A
 
 
 def log_determinant(factor: Array) -> Array:
-    """Return the log-determinants `(...,)` of the matrices with this `factor` `(..., d, d)`."""
+    """Return the log-determinants `(...,)` of the matrices with this `factor` `(..., d, d)`.
+
+    The matrices are usually covariances, whose log-determinants a normal density needs.
+    """
     return -2 * jnp.log(diagonal(factor)).sum(-1)
 
 
@@ -143,12 +156,18 @@ def factor_of(covariances: Array) -> Array:
 
 
 def cholesky(covariances: Array) -> Array:
-    """Return lower-triangular `L` with `L @ L.T = covariances`, for any leading axes."""
+    """Return lower-triangular `L` with `L @ L.T = covariances`, for any leading axes.
+
+    Samplers colour standard normal noise with it, and free parameters move along its columns.
+    """
     return square_root(covariances, factor_of(covariances))
 
 
 def _whiten_by_library(matrices: Array) -> Array:
-    """Return the factors by the platform's own Cholesky factorisation and triangular solve."""
+    """Return the factors by the platform's own Cholesky factorisation and triangular solve.
+
+    `_whiten` takes this way for matrices that are too large for its elimination.
+    """
     identity = _identity(matrices.shape).astype(matrices.dtype)
     lower = lax.linalg.cholesky(matrices)
     return lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True)
@@ -186,7 +205,11 @@ def _whiten_by_elimination(matrices: Array) -> Array:
 
 
 def _in_turn_on_cpu(factorize: Callable[[Array], Any]) -> Callable[[Array], Any]:
-    """Wrap `factorize`, of one matrix, so that under `vmap` a CPU takes the matrices in turn."""
+    """Wrap `factorize`, of one matrix, so that under `vmap` a CPU takes the matrices in turn.
+
+    `eigh`, `svd` and `gram_schmidt` are wrapped so, which keeps a caller's `vmap` from making a
+    batched LAPACK call.
+    """
     in_turn = jax.custom_batching.sequential_vmap(factorize)
     return lambda matrix: lax.platform_dependent(matrix, cpu=in_turn, default=factorize)
 
@@ -203,7 +226,11 @@ def _orthonormalize(rows: Array) -> tuple[Array, Array]:
 
 
 def _eigenpairs(matrix: Array) -> tuple[Array, Array]:
-    """Return the rising eigenvalues of a symmetric `matrix`, and its eigenvectors as columns."""
+    """Return the rising eigenvalues of a symmetric `matrix`, and its eigenvectors as columns.
+
+    This is the work of `eigh`, with which standard errors, the starts of factor models and the
+    steps of univariate families decompose a matrix.
+    """
     values, vectors = jnp.linalg.eigh(matrix)
     # The library leaves their lengths and angles off by several roundings, which this takes out.
     excess = matmul(vectors.T, vectors) - jnp.eye(len(matrix), dtype=matrix.dtype)
@@ -231,7 +258,7 @@ def nearest_orthogonal(matrix: Array) -> Array:
 
 @nearest_orthogonal.defjvp
 def _nearest_orthogonal_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    """Differentiate the polar factor directly.
+    """Differentiate `nearest_orthogonal`, the polar factor of a square matrix, directly.
 
     The rule divides by sums of singular values. That of the SVD divides by their differences, and
     so fails where two are equal, as all are for a matrix that is already orthogonal.
@@ -253,7 +280,11 @@ def log_volume(columns: Array) -> Array:
 
 @log_volume.defjvp
 def _log_volume_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    """Differentiate the log-volume, whose gradient is `A @ inverse(A.T @ A)`."""
+    """Differentiate `log_volume`, which is `logdet(A.T @ A) / 2`, by products alone.
+
+    The QR factorisation that gives its value has no derivative here. The gradient is
+    `A @ inverse(A.T @ A)`, and `gram_precision_cholesky` gives the factor of `A.T @ A`.
+    """
     factor = gram_precision_cholesky(primals[0].T[None])[0]
     gradient = matmul(matmul(primals[0], factor.T), factor)
     # This form of the value can be differentiated again, even inside a loop.
@@ -264,7 +295,8 @@ def gram_precision_cholesky(rows: Array) -> Array:
     """Return `precision_cholesky(rows @ rows.mT)` for `rows` `(k, m, d)`, but more accurately.
 
     That product squares the condition number. So a first factor, found with a small ridge, makes
-    the rows nearly orthonormal, and a second factor, of the product of those, corrects it.
+    the rows nearly orthonormal, and a second factor, of the product of those, corrects it. The
+    E-step of factor models needs this, as do log-volumes and rotations.
     """
     gram = matmul(rows, rows.mT)
     margin = 8 * gram.shape[-1] * jnp.finfo(gram.dtype).eps

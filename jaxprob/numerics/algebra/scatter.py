@@ -26,7 +26,8 @@ _LONG_RUN = 2**18
 def weighted_sum(weights: Array, terms: Array) -> Array:
     """Return `weights @ terms` `(k, f)`, for `weights` `(k, rows)` and `terms` `(rows, f)`.
 
-    With a single vector of weights, the rows are added in runs of `_RUN`.
+    With a single vector of weights, the rows are added in runs of `_RUN`. Discrete families add up
+    their statistics with it. `long_sum` adds the totals of the runs without drift.
     """
     k, rows = weights.shape
     # A product of two matrices works in panels anyway.
@@ -80,15 +81,21 @@ def scatter_sum(terms: Array, index: Array, size: int, repeats: int | None = Non
 
 
 def _add(terms: Array, index: Array, size: int) -> Array:
-    """Return the totals `(size, f)` by a plain scatter-add. The index `size` is dropped."""
+    """Return the totals `(size, f)` by a plain scatter-add. The index `size` is dropped.
+
+    Each of the `terms` `(n, f)` goes to the row that `index` `(n,)` names. `scatter_sum` calls this
+    only where drift cannot build up: on few repeats, on integers, or on small remainders.
+    """
     return jax.ops.segment_sum(terms, index, size + 1, mode="promise_in_bounds")[:size]
 
 
 def _add_in_units(terms: Array, index: Array, size: int) -> Array:
-    """Return what `_add` does, with most of each term added exactly, as a whole number of units.
+    """Return the totals `(size, f)` of `terms` `(n, f)` by their `index` `(n,)`, without drift.
 
-    A column's unit is `2**-30` of the sum of its magnitudes, so the integers cannot overflow. Only
-    the remainders are added as floats, and they carry the gradient.
+    Most of each term is added exactly, as a whole number of units. A column's unit is `2**-30` of
+    the sum of its magnitudes, so the integers cannot overflow. Only the remainders are added as
+    floats, and they carry the gradient. `scatter_sum` takes this way when the table is too large to
+    copy for each run.
     """
     fixed = lax.stop_gradient(terms)
     unit = jnp.maximum(abs(fixed).sum(0, keepdims=True) * 2.0**-30, jnp.finfo(terms.dtype).tiny)

@@ -70,16 +70,21 @@ class Sparse:
     width: int  # the number of columns
 
     def __len__(self) -> int:
+        """Return the number of rows in this block, which may be fewer than the pool has."""
         return len(self.numbers)
 
     @property
     def totals(self) -> Array:
-        """The sum `(rows,)` of each row's counts."""
+        """The sum `(rows,)` of each row's counts, which is a multinomial's number of trials."""
         return self.pool.totals[self.numbers]
 
     @property
     def log_factorials(self) -> Array:
-        """The sum `(rows,)` of the log-factorials of each row's counts."""
+        """The sum `(rows,)` of the log-factorials of each row's counts.
+
+        Poisson and multinomial log-densities subtract it. The sum is worked out once, when the pool
+        is made.
+        """
         return self.pool.log_factorials[self.numbers]
 
     def _product(self, dense: Array, transposed: bool, of_gaps: bool) -> Array:
@@ -158,19 +163,30 @@ class Dense:
 
     @property
     def width(self) -> int:
+        """The number of columns, which families read alike from a `Dense` and a `Sparse`."""
         return self.x.shape[1]
 
     def _factor(self, of_gaps: bool) -> Array:
-        """Return `x` with zeros in its gaps, or with `of_gaps` ones in its gaps and else zeros."""
+        """Return `x` with zeros in its gaps, or with `of_gaps` ones in its gaps and else zeros.
+
+        This is the matrix by which `times` and `summed` multiply.
+        """
         filled, observed = split_missing(self.x)
         return 1 - observed if of_gaps else filled
 
     def times(self, table: Array, of_gaps: bool = False) -> Array:
-        """Return `table @ x.T` `(k, rows)`, as `Sparse.times` does."""
+        """Return `table @ x.T` `(k, rows)` for a `table` `(k, width)`. A gap counts as zero.
+
+        `of_gaps` replaces `x` by ones at its missing entries and zeros elsewhere.
+        """
         return matmul(table, self._factor(of_gaps).T)
 
     def summed(self, weights: Array, of_gaps: bool = False) -> Array:
-        """Return `weights @ x` `(k, width)`, as `Sparse.summed` does."""
+        """Return `weights @ x` `(k, width)` for `weights` `(k, rows)`. A gap counts as zero.
+
+        `of_gaps` replaces `x` by ones at its missing entries and zeros elsewhere. `weighted_sum` is
+        a matrix product that keeps its digits over many rows.
+        """
         return weighted_sum(weights, self._factor(of_gaps))
 
 
@@ -186,22 +202,32 @@ class Pairs:
     width: int  # the number of columns
 
     def __len__(self) -> int:
+        """Return the number of rows, which is the first axis of `entries` `(rows, size, 2)`."""
         return len(self.entries)
 
 
 def log_factorial(counts: Array) -> Array:
-    """Return `log(counts!)`, which is exactly zero at 0 and 1, as most entries are."""
+    """Return `log(counts!)`, which is exactly zero at 0 and 1, as most entries are.
+
+    Poisson and multinomial log-densities have this term for each count.
+    """
     return jnp.where(counts > 1, lax.lgamma(counts + 1), 0)
 
 
 def is_sparse_matrix(x: object) -> bool:
-    """Return whether `x` is a sparse matrix of SciPy's or of JAX's, without importing either."""
+    """Return whether `x` is a sparse matrix of SciPy's or of JAX's, without importing either.
+
+    The readers of data ask this of what a user passed, to see whether it can go into a pool.
+    """
     scipy, ours = sys.modules.get("scipy.sparse"), sys.modules.get("jax.experimental.sparse")
     return bool((scipy and scipy.issparse(x)) or (ours and isinstance(x, ours.JAXSparse)))
 
 
 def is_sparse(values: object) -> bool:
-    """Return whether a block's `values` are sparse rows, in a pool or as `Pairs`."""
+    """Return whether a block's `values` are sparse rows, in a pool or as `Pairs`.
+
+    Families ask this where the two differ, as in their starts and their features for k-means.
+    """
     return isinstance(values, Sparse | Pairs)
 
 
@@ -325,7 +351,9 @@ def _product(
 
     `x` is the rows `numbers` of the pool that has these `starts`, `columns` and `counts`. With
     `of_gaps`, it has ones at the missing entries in place of the counts. This is the implementation
-    of the primitive `_product_p`, which is linear in `dense`.
+    of the primitive `_product_p`, which is linear in `dense`. `_Turns.entries(index)` gives the
+    rows, the columns and the counts of the segments of one turn. `on_cpu` chooses the size of a
+    turn.
     """
     k = dense.shape[1]
     turns = _Turns(numbers, starts, columns, counts, k, on_cpu)
@@ -369,7 +397,11 @@ mlir.register_lowering(_product_p, mlir.lower_fun(_product, multiple_results=Fal
 def _product_shape(
     dense: Any, numbers: Any, *_: Any, width: int, transposed: bool, **__: Any
 ) -> Any:
-    """Tell JAX the type of the product: `(rows, k)`, or `(width, k)` if it is `transposed`."""
+    """Tell JAX the type of the product: `(rows, k)`, or `(width, k)` if it is `transposed`.
+
+    This is the abstract evaluation of `_product_p`, which a trace calls in place of the product.
+    The arguments are the types of its operands.
+    """
     return jax.core.ShapedArray(
         (width if transposed else numbers.shape[0], dense.shape[1]), dense.dtype
     )
@@ -401,8 +433,9 @@ def _product_transpose(
 def _product_batched(_: Any, arrays: Any, axes: Any, **options: Any) -> tuple[Array, int | None]:
     """Return the product under `vmap`, and the batch axis of the result.
 
-    `axes` has the batch axis of each of the `arrays`, or `None`. A batch of dense factors alone is
-    taken as one wider factor. If the rows are batched too, the batch elements go in turn.
+    This is the batching rule of `_product_p`, and `arrays` are its operands. `axes` has the batch
+    axis of each of the `arrays`, or `None`. A batch of dense factors alone is taken as one wider
+    factor. If the rows are batched too, the batch elements go in turn.
     """
     mapped = {
         i: jnp.moveaxis(arrays[i], axis, 0) for i, axis in enumerate(axes) if axis is not None

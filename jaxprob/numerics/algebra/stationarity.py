@@ -20,10 +20,12 @@ _EXPLODED = 1e12
 def stationary_mean(intercept: Array, coefficients: Array) -> tuple[Array, Array]:
     """Return the mean `(d,)` of an autoregression, and whether it has one.
 
-    `coefficients` is `(order, d, d)`, with an order of at least 1, and the columns should have
-    similar units. The *step* is the affine map that predicts one position from those before it. It
-    is composed with itself until it spans `1 / eps` positions, which needs no eigenvalues and so
-    runs on any device. A root within about ten roundings of the unit circle counts as on it.
+    A position is predicted as `intercept` `(d,)` plus each of the `coefficients` times an earlier
+    one, the latest first. Without a mean, the result is zeros. `coefficients` is `(order, d, d)`,
+    with an order of at least 1, and the columns should have similar units. The *step* is the affine
+    map that predicts one position from those before it. It is composed with itself until it spans
+    `1 / eps` positions, which needs no eigenvalues and so runs on any device. A root within about
+    ten roundings of the unit circle counts as on it.
 
     The state is the latest value and the latest differences, and each power of the step is held as
     its difference from the identity. Both keep the digits of a root near 1.

@@ -21,17 +21,26 @@ Free = Callable[[str, tuple[int, ...]], Array]
 
 
 def within(free: Free, prefix: str) -> Free:
-    """Return the source for a nested model, which puts `prefix` and a dot before each name."""
+    """Return the source for a nested model, which puts `prefix` and a dot before each name.
+
+    A mixture's components, say, move by it, so that their free parameters have names of their own.
+    """
     return lambda name, shape: free(f"{prefix}.{name}", shape)
 
 
 def _move(free: Free, name: str, shape: tuple[int, ...], shared_axes: int) -> Array:
-    """Return free parameters of this `shape`, which are the same along the first `shared_axes`."""
+    """Return free parameters of this `shape`, which are the same along the first `shared_axes`.
+
+    Tied variances or covariances then all make one move, and so stay tied.
+    """
     return jnp.broadcast_to(free(name, shape[shared_axes:]), shape)
 
 
 def move_positive(free: Free, name: str, values: Array, shared_axes: int = 0) -> Array:
-    """Return `values` times the exponentials of their free parameters."""
+    """Return `values` times the exponentials of their free parameters.
+
+    This is the move of variances, which stay positive for any free parameters.
+    """
     return values * jnp.exp(_move(free, name, values.shape, shared_axes))
 
 

@@ -25,6 +25,10 @@ their estimates, and rounded draws, back inside the domain.
 
 Arrays may have any leading axes, such as one for the components. Values that are *tied* are equal
 along their first `shared_axes`, and so are moved and counted only once.
+
+The base class's methods serve any real number, such as a mean. `ratio(a, b)` and `over_root(a, b)`
+are `a / b` and `a / sqrt(b)`, or 0 where `b` is zero. `require(name, values, is_fine, rule)` raises
+for the first entry that is not finite or not fine.
 """
 
 import math
@@ -66,7 +70,10 @@ class Domain:
     stand_in = 1.0  # a harmless value for missing entries, whose results are masked afterwards
 
     def excludes(self, values: Any) -> Any:
-        """Flag the entries of a NumPy or JAX array that lie outside. NaN is not flagged."""
+        """Flag the infinite entries of a NumPy or JAX array, which alone lie outside the real line.
+
+        NaN is not flagged, since in data it marks a missing value.
+        """
         return abs(values) == np.inf
 
     def check(self, name: str, values: np.ndarray) -> None:
@@ -74,7 +81,7 @@ class Domain:
         require(name, values, ~self.excludes(values), self.rule)
 
     def clip(self, values: Array) -> Array:
-        """Return the nearest values that lie inside, at the working precision."""
+        """Return the nearest values that lie inside. Real numbers need no change."""
         return values
 
     def move(self, values: Array, steps: Array) -> Array:
@@ -82,11 +89,11 @@ class Domain:
         return values + steps
 
     def to_line(self, values: Array) -> Array:
-        """Return the unconstrained coordinate of `values`, to which `move` adds its steps."""
+        """Return the places of `values` on the line. A real number is its own place."""
         return values
 
     def from_line(self, places: Array) -> Array:
-        """Return the values at these `places` on the line, which undoes `to_line`."""
+        """Return the values at these `places` on the line, which for real numbers are the same."""
         return places
 
     def steps_between(self, old: Array, new: Array) -> Array:
@@ -94,7 +101,7 @@ class Domain:
         return self.to_line(new) - self.to_line(old)
 
     def slope(self, values: Array) -> Array:
-        """Return the derivative of `move` in its steps, at a step of zero."""
+        """Return the derivative of `move` in its steps, at a step of zero: 1 for real numbers."""
         return jnp.ones_like(values)
 
     def constrain(self, free: Free, name: str, values: Array, unit: Array | float) -> Array:
@@ -106,7 +113,7 @@ class Domain:
         return self.move(values, unit * free(name, values.shape))
 
     def add(self, values: Array, change: Array) -> Array:
-        """Return about `values + change`, kept inside the domain."""
+        """Return `values` moved by an extrapolated `change`, which for real numbers is a sum."""
         return self.move(values, change)
 
     def standardize(self, values: Array, change: Array) -> Array:
@@ -126,7 +133,11 @@ class Fixed(Domain):
     """Values within `domain` that fitting does not estimate. They do not move or count."""
 
     def __init__(self, domain: Domain) -> None:
-        """Wrap the `domain` of a field that is checked, but is neither moved nor counted."""
+        """Wrap the `domain` of a field that is checked, but is neither moved nor counted.
+
+        Such a field is given, as a prior's strength is, or follows from the others. `summed_axes`,
+        the number of last axes that hold probabilities which sum to 1, is that of `domain`.
+        """
         self.domain, self.summed_axes = domain, domain.summed_axes
 
     def check(self, name: str, values: np.ndarray) -> None:
@@ -160,8 +171,8 @@ class _Bounded(Domain):
     def add(self, values: Array, change: Array) -> Array:
         """Turn `change` into steps along the line, and take at most `_LONGEST_CHANGE` of each.
 
-        Steps cannot cross the bound. They are limited because EM is slow to bring a value back from
-        near it.
+        This serves domains with a bound, such as positive numbers, which steps cannot cross. The
+        steps are limited because EM is slow to bring a value back from near it.
         """
         steps = ratio(change, self.slope(values))
         return self.move(values, jnp.clip(steps, -_LONGEST_CHANGE, _LONGEST_CHANGE))
@@ -187,12 +198,15 @@ class _Positive(_Bounded):
         return values * jnp.exp(steps)
 
     def to_line(self, values: Array) -> Array:
+        """Return the logarithms of the positive `values`, which are their places on the line."""
         return jnp.log(values)
 
     def from_line(self, places: Array) -> Array:
+        """Return the positive numbers whose logarithms are `places`."""
         return jnp.exp(places)
 
     def slope(self, values: Array) -> Array:
+        """Return the derivative of a positive number in its logarithm, which is that number."""
         return values
 
 
@@ -207,6 +221,7 @@ class NonNegative(_Positive):
         return values < 0
 
     def clip(self, values: Array) -> Array:
+        """Raise negative `values` to 0, the bound of the numbers that may be zero but no less."""
         return jnp.maximum(values, 0)
 
 
@@ -258,7 +273,10 @@ class _Angle(Domain):
         return values - 2 * math.pi * jnp.round(values / (2 * math.pi))
 
     def steps_between(self, old: Array, new: Array) -> Array:
-        """Return the turn from `old` to `new`, the short way round."""
+        """Return the turn from the angle `old` to `new`, the short way round.
+
+        `clip` wraps an angle to lie from `-pi` to `pi`.
+        """
         return self.clip(new - old)
 
 
@@ -270,7 +288,7 @@ class _Direction(Domain):
     rule = "part of a vector of length 1"
 
     def excludes(self, values: Any) -> Any:
-        """Flag every entry of a vector whose length is not 1."""
+        """Flag every entry of a vector, along the last axis, whose length is not about 1."""
         is_off = abs((values**2).sum(-1, keepdims=True) - 1) > 2 * _TOTAL_TOLERANCE
         # The comparison spreads each vector's flag over its entries.
         return is_off & (values == values)
@@ -304,13 +322,19 @@ class Distributions(Domain):
     def __init__(self, axes: int = 1, least: float = 0.0) -> None:
         """Describe probabilities that sum to 1 over their last `axes`.
 
-        `add` takes none of them further below `least`, before it normalises them again.
+        A chain's first few states, say, have one joint distribution over several axes. `self.axes`
+        is how many last axes make one member of a domain, and `summed_axes` how many sum to 1.
+        `add` takes no probability further below `least`, before it normalises them again.
         """
         self.axes = self.summed_axes = axes
         self.least = least
 
     def _flat(self, values: Array) -> Array:
-        """Return `values` with the axes of one distribution merged into the last."""
+        """Return `values` with the axes of one distribution merged into the last.
+
+        A distribution may span the last `self.axes` axes, as that of a chain's first few states
+        does, but the functions that check and move probabilities work along the last one alone.
+        """
         return values.reshape(*values.shape[: -self.axes], -1)
 
     def excludes(self, values: Any) -> Any:
@@ -318,11 +342,17 @@ class Distributions(Domain):
         return (values < 0) | (abs(values.sum(-1, keepdims=True) - 1) > _TOTAL_TOLERANCE)
 
     def check(self, name: str, values: Any) -> None:
-        """Raise unless each distribution, over its last `axes`, is at least 0 and sums to 1."""
+        """Raise unless each distribution, over its last `axes`, is at least 0 and sums to 1.
+
+        `_flat` merges those axes into one.
+        """
         require_distributions(name, self._flat(values))
 
     def constrain(self, free: Free, name: str, values: Array, unit: Array | float) -> Array:
-        """Add free parameters to the log-probabilities, and normalise each distribution again."""
+        """Add free parameters to the log-probabilities, and normalise each distribution again.
+
+        `_flat` merges the axes of one distribution into the last. A probability of zero stays zero.
+        """
         return move_distributions(free, name, self._flat(values)).reshape(values.shape)
 
     def add(self, values: Array, change: Array) -> Array:
@@ -339,7 +369,10 @@ class Distributions(Domain):
         return over_root(change, values)
 
     def free_count(self, values: Array) -> int:
-        """Count one less than its entries for each distribution, since they sum to 1."""
+        """Count one less than its entries for each distribution, since they sum to 1.
+
+        One distribution spans the last `self.axes` axes.
+        """
         return values.size - math.prod(values.shape[: -self.axes])
 
 
@@ -380,11 +413,18 @@ class Logits(FlagLogits):
         require(name, values, is_valid, self.rule, may_be_infinite=True)
 
     def standardize(self, values: Array, change: Array) -> Array:
-        """Multiply `change` by the root of each probability, so that rare levels count little."""
+        """Multiply `change` by the root of each probability, so that rare levels count little.
+
+        `values` are the logits of a distribution over the last axis, and `change` is a change in
+        them.
+        """
         return change * jnp.sqrt(jax.nn.softmax(values))
 
     def free_count(self, values: Array) -> int:
-        """Count one less than its entries for each vector, since only their differences matter."""
+        """Count one less than its entries for each vector of logits.
+
+        Only their differences matter, since a constant added to all gives the same distribution.
+        """
         return values.size - math.prod(values.shape[:-1])
 
 
@@ -395,10 +435,15 @@ class Variances(_Positive):
     """
 
     def __init__(self, shared_axes: int = 0, columns: int = 1) -> None:
-        """Describe variances that are tied along `shared_axes`, and each serve some `columns`."""
+        """Describe variances that are tied along their first `shared_axes`.
+
+        `columns` is how many columns of the data share each variance, as all do in a spherical
+        Gaussian. Each adds to its information, which `standardize` takes into account.
+        """
         self.shared_axes, self.columns = shared_axes, columns
 
     def check(self, name: str, values: np.ndarray) -> None:
+        """Raise unless every variance is finite and above 0."""
         require(name, values, values > 0, self.rule)
 
     def constrain(self, free: Free, name: str, values: Array, unit: Array | float) -> Array:
@@ -417,6 +462,7 @@ class Variances(_Positive):
         return change / values * (self.columns / 2) ** 0.5
 
     def free_count(self, values: Array) -> int:
+        """Count one parameter for each variance, and those that are tied only once."""
         return math.prod(values.shape[self.shared_axes :])
 
 
@@ -434,6 +480,7 @@ class Covariances(Domain):
         self.shared_axes = shared_axes
 
     def check(self, name: str, values: np.ndarray) -> None:
+        """Raise unless the last two axes hold symmetric positive definite matrices."""
         require_covariances(name, values)
 
     def constrain(self, free: Free, name: str, values: Array, unit: Array | float) -> Array:
@@ -441,7 +488,10 @@ class Covariances(Domain):
         return move_covariances(free, name, values, self.shared_axes)
 
     def standardize(self, values: Array, change: Array) -> Array:
-        """Divide each entry of `change` by the standard deviations of its row and its column."""
+        """Divide each entry of `change` by the standard deviations of its row and its column.
+
+        `values` are covariance matrices `(..., d, d)`, and `change` is a change in them.
+        """
         deviations = jnp.sqrt(diagonal(values))
         return change / outer(deviations, deviations)
 

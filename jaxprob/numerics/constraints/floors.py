@@ -46,7 +46,9 @@ def rounding_of(total: Array) -> Array:
 def variance_floor(mean_square: Array) -> Array:
     """Return the least variance that columns with this `mean_square` can resolve.
 
-    That is `eps**2 * mean_square`, kept well above underflow. A column of zeros has the scale 1.
+    That is `eps**2 * mean_square`, kept well above underflow. A column of zeros has the scale 1. An
+    M-step holds each variance at or above this, so that a collapsed component's density stays
+    finite.
     """
     limits = jnp.finfo(mean_square.dtype)
     floor = limits.eps**2 * jnp.where(mean_square > 0, mean_square, 1)
@@ -61,8 +63,9 @@ def guard_correlations(covariances: Array) -> tuple[Array, Array]:
     near the margin does not flip between two states.
 
     No eigenvalues are computed. Each matrix is factorised with a `shift` on its diagonal, which
-    begins at the margin and grows until that succeeds. The factor bounds the least eigenvalue of
-    the shifted matrix, and the lift brings that of the matrix itself up to the shift.
+    begins at the margin and grows until that succeeds. The factor, which is the inverse Cholesky
+    root, bounds the least eigenvalue of the shifted matrix, and the lift brings that of the matrix
+    itself up to the shift.
     """
     size = covariances.shape[-1]
     margin = jnp.finfo(covariances.dtype).eps * max(4 * SUM_ROUNDING, 2 * size)

@@ -2,6 +2,10 @@
 
 The domains in `domains.py` check a model's fields with them, and verbs check their arguments. The
 checks of values need concrete arrays.
+
+`name` is what a message calls the array. The checks of values go through
+`require(name, array, is_fine, rule)`, which raises for the first entry that is not finite or not
+flagged in `is_fine`.
 """
 
 from typing import Any

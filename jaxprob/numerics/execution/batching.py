@@ -25,7 +25,11 @@ _ACCELERATOR_GROUP_ENTRIES = 2**25
 
 
 def map_in_groups(function: Callable[[Array], Any], count: int, most: int) -> Any:
-    """Stack `function` of each number below `count`, taking at most `most` of them at once."""
+    """Stack `function` of each number below `count`, taking at most `most` of them at once.
+
+    A group is vectorised and the groups go in turn, so memory grows with `most` and not with
+    `count`. Batch elements and resamples are taken in this way.
+    """
     # Equal groups, with the last number repeated to fill them, compile once.
     groups = -(-count // most)
     size = -(-count // groups)
@@ -38,7 +42,11 @@ def map_in_groups(function: Callable[[Array], Any], count: int, most: int) -> An
 
 
 def batch_element(args: Sequence[Any], is_batched: Sequence[Any], index: Array | int) -> Any:
-    """Return the arguments of one batch element. `is_batched` has a flag for each array."""
+    """Return the arguments of the batch element with this `index`, so that it can be run alone.
+
+    `is_batched` has a flag for each array in `args`. An array whose flag is false is shared by all
+    elements, and is returned whole.
+    """
     return jax.tree.map(
         lambda array, has_axis: array[index] if has_axis else array, tuple(args), tuple(is_batched)
     )
@@ -51,7 +59,10 @@ def map_batch_in_groups(
     count: int,
     most: int,
 ) -> Any:
-    """Stack `function` of each of the `count` batch elements of `args`, at most `most` at once."""
+    """Stack `function` of each of the `count` batch elements of `args`, at most `most` at once.
+
+    The rules for `vmap` here and in `bounded_vmap.py` call this in place of a plain `vmap`.
+    """
     return map_in_groups(
         lambda index: function(*batch_element(args, is_batched, index)), count, most
     )

@@ -66,7 +66,11 @@ _ZERO = np.int32(0)
 
 
 def _budget() -> _Budget:
-    """Return the bounds on a block for the platform that is being traced for."""
+    """Return the bounds on a block for the platform that is being traced for.
+
+    A CPU's block should stay in cache, while an accelerator's must be large enough to hide the
+    launch of each kernel. The functions that choose a block's size read these bounds.
+    """
     return _CPU_BUDGET if is_on_cpu() else _ACCELERATOR_BUDGET
 
 
@@ -140,7 +144,11 @@ def chunk_size(width: int) -> int:
 
 
 def long_sum(terms: Array) -> Array:
-    """Return the sum over the last axis, in short runs, so that millions of terms do not drift."""
+    """Return the sum over the last axis, in short runs, so that millions of terms do not drift.
+
+    Added one after another in float32, like terms round the same way each time, and that error is
+    the *drift*. The runs have `_RUN` terms, and their totals are summed in the same way.
+    """
     while terms.shape[-1] > 4 * _RUN:
         whole = terms.shape[-1] - terms.shape[-1] % _RUN
         runs = terms[..., :whole].reshape(*terms.shape[:-1], -1, _RUN).sum(-1)
@@ -151,7 +159,10 @@ def long_sum(terms: Array) -> Array:
 
 
 def count_rows(tree: Any) -> int:
-    """Return the length of the leading axis that all arrays in `tree` share."""
+    """Return the length of the leading axis that all arrays in `tree` share.
+
+    The length is their number of rows, with any padding.
+    """
     return len(jax.tree.leaves(tree)[0])
 
 
@@ -179,8 +190,9 @@ def _even_size(rows: int, size: int) -> int:
 def _walk(visit: Callable[[Any, Array, Array], Any], state: Any, used: Any, size: int) -> Any:
     """Thread `state` through `visit(state, block_index, first_row)`, for blocks of `size` rows.
 
-    The blocks cover the first `used` rows. If `used` is a Python integer the loop can be
-    differentiated in reverse mode, and otherwise its length is decided at run time.
+    This is the loop under `fold_blocks` and `map_blocks`. The blocks cover the first `used` rows.
+    If `used` is a Python integer the loop can be differentiated in reverse mode, and otherwise its
+    length is decided at run time.
     """
 
     def turn(index: Array, state: Any) -> Any:
@@ -196,7 +208,10 @@ def _walk(visit: Callable[[Any, Array, Array], Any], state: Any, used: Any, size
 
 
 def _slice(tree: Any, start: Any, size: int) -> Any:
-    """Return `size` rows of each array in `tree`, from the row `start`, which may be traced."""
+    """Return `size` rows of each array in `tree`, from the row `start`, which may be traced.
+
+    This is one block of a loop. `start` is never negative, which spares the check for that.
+    """
     take = partial(lax.dynamic_slice_in_dim, allow_negative_indices=False)
     return jax.tree.map(lambda array: take(array, start, size), tree)
 
@@ -210,8 +225,9 @@ def fold_blocks(
 ) -> Any:
     """Thread `state` through `step(state, block, row_numbers)` over the rows of `tree`.
 
-    A block has at most `size` rows, and `count` is the number of rows that are not padding. In
-    `row_numbers`, padding has the number -1, and so has a row that an earlier block held.
+    The last state is returned. A block has at most `size` rows, and `count` is the number of rows
+    that are not padding. In `row_numbers`, padding has the number -1, and so has a row that an
+    earlier block held.
     """
     rows = count_rows(tree)
     size, used = _even_size(rows, size), rows if count is None else count
@@ -275,7 +291,7 @@ def map_blocks(
     function = jax.jit(function)
 
     def visit(result: Any, index: Array, start: Array) -> Any:
-        """Compute one block, and write it into `result`."""
+        """Compute block `index`, and write it into `result` from the row `start`."""
         write = partial(lax.dynamic_update_slice_in_dim, allow_negative_indices=False)
         of_block = function(_slice(tree, start, size), index)
         return jax.tree.map(lambda whole, new: write(whole, new, start, 0), result, of_block)

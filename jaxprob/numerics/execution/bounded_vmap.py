@@ -9,7 +9,8 @@ in *working values*, the entries of intermediate arrays (`working_memory.py`).
 function, which takes arrays and returns a list of them. A *batch element* is one index along the
 mapped axis, and `is_batched` flags the arguments that have that axis, as their first.
 `_call_bounded` gives the function a rule for `vmap`, in which `_batched` chooses between the whole
-batch and groups. `_sparse_jvp` is its rule for derivatives.
+batch and groups. `_sparse_jvp` is its rule for derivatives. `peak_entries(jaxpr)` estimates the
+most working values that are alive at once.
 """
 
 import itertools
@@ -111,7 +112,7 @@ def _batched(
 
     The arrays that `is_batched` marks have a leading axis of `elements`. The function that comes
     back is a plain `vmap` if that adds at most about `budget` working values, and otherwise a loop
-    over groups that each do.
+    over groups that each do. `_noting_batched` finds which results have a batch axis.
     """
     in_axes = [0 if flag else None for flag in is_batched]
     are_batched: list[bool] = []
@@ -153,6 +154,7 @@ def _noting_batched(arrays: list[Array], flags: list[bool]) -> list[Array]:
     """Return `arrays`, and set `flags` to say which of them the enclosing `vmap` has batched.
 
     JAX tells that only to a rule for `vmap`, so the arrays are passed to an identity that has one.
+    `_batched` needs to know, so that a result which the whole batch shares stays single.
     """
     flags[:] = [False] * len(arrays)
     probe = jax.custom_batching.custom_vmap(lambda *same: list(same))
@@ -172,7 +174,9 @@ def _sparse_jvp(
 ) -> tuple[list[Array], list[Any]]:
     """Return what `jax.jvp` does, but keep the tangents that are known to be zero symbolic.
 
-    As arrays they would cost work, and give NaN where they meet an infinite derivative.
+    As arrays they would cost work, and give NaN where they meet an infinite derivative. This is the
+    rule for derivatives of a bounded call, and `function` is the plain one inside it. `primals` are
+    its arguments, and `_noting_moving` finds which of its results have a tangent.
     """
     moving = [place for place, each in enumerate(tangents) if not isinstance(each, SymbolicZero)]
     are_moving: list[bool] = []

@@ -24,14 +24,19 @@ def max_over_batch(value: Array) -> Array:
 def _reduce_batch(elements: int, is_batched: list[bool], value: Array) -> tuple[Array, bool]:
     """Reduce over this `vmap`'s axis, and then over that of any `vmap` around it.
 
-    This is the rule of `max_over_batch` for `vmap`. The `False` tells JAX that the result has no
-    batch axis.
+    This is the rule of `max_over_batch` for `vmap`. `elements` is the size of the batch, and
+    `is_batched` says whether `value` has its axis, as the first. The `False` tells JAX that the
+    result has no batch axis.
     """
     return max_over_batch(value.max(0) if is_batched[0] else value), False
 
 
 def choose(condition: Array, if_true: Any, if_false: Any) -> Any:
-    """Return one of two pytrees of the same structure, by a `condition` that may be traced."""
+    """Return one of two pytrees of the same structure, by a `condition` that may be traced.
+
+    Each array of the result is that of `if_true` where `condition` holds, and else that of
+    `if_false`.
+    """
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 
 
@@ -43,6 +48,7 @@ def nan_unless(is_valid: Array, tree: Any) -> Any:
     """
 
     def mark(array: Array) -> Array:
+        """Put NaN or -1 in one array's invalid rows, with the flags spread over its later axes."""
         keep = is_valid.reshape(is_valid.shape + (1,) * (array.ndim - is_valid.ndim))
         return jnp.where(keep, array, jnp.nan if jnp.issubdtype(array.dtype, jnp.floating) else -1)
 

@@ -7,7 +7,8 @@ namesakes in `jax.lax` do, and other code calls them in place of those, except f
 `algebra/sparse.py`.
 
 `_with_settled_type` finds the type that a loop's state needs, and gives a `cast` to it, which
-changes no value.
+changes no value. `_varying_axes(tree)` gives the axes that any of its arrays varies along, and
+`_cast_to_varying` casts a tree to vary along some.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,18 +21,28 @@ from jax import lax
 
 
 def _are_types_checked() -> bool:
-    """Return whether JAX tracks the axes that values vary along, as it does inside `shard_map`."""
+    """Return whether JAX tracks the axes that values vary along, as it does inside `shard_map`.
+
+    The loops and branches here cast their values only then, and otherwise skip the extra trace.
+    """
     return bool(jax.config.values["check_vma"])
 
 
 def _varying_axes(tree: Any) -> frozenset[Any]:
-    """Return the mesh axes that any array in `tree` varies along."""
+    """Return the mesh axes that any array in `tree` varies along.
+
+    These are the axes to which a loop's state or a branch's result must be cast. The set is empty
+    outside `shard_map`.
+    """
     types = map(jax.typeof, jax.tree.leaves(tree))
     return frozenset().union(*(kind.manual_axis_type.varying for kind in types))
 
 
 def _cast_to_varying(tree: Any, axes: frozenset[Any]) -> Any:
-    """Return `tree` with the same values, but typed as varying along all these mesh `axes`."""
+    """Return `tree` with the same values, but typed as varying along all these mesh `axes`.
+
+    A loop's state, or the results of all branches, are given one type in this way.
+    """
     return jax.tree.map(lambda a: lax.pcast(a, tuple(axes - _varying_axes(a)), to="varying"), tree)
 
 

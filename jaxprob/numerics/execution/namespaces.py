@@ -18,12 +18,18 @@ with jax.core.eval_context():
 
 
 def is_tracing() -> bool:
-    """Return whether the caller is inside `jit`, `vmap`, `grad` or one of our own programs."""
+    """Return whether the caller is inside `jit`, `vmap`, `grad` or one of our own programs.
+
+    Shared code takes `jax.numpy` and JAX's loops if so, and otherwise NumPy and Python's.
+    """
     return core.get_opaque_trace_state() != _NO_TRACE
 
 
 def is_numpy(array: object) -> bool:
-    """Return whether `array` is an array or a scalar of NumPy's."""
+    """Return whether `array` is an array or a scalar of NumPy's.
+
+    Shared code asks this where NumPy has a quicker way of its own, or lacks one of JAX's.
+    """
     return isinstance(array, (np.ndarray, np.generic))
 
 

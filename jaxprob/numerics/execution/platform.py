@@ -65,7 +65,11 @@ def is_on_cpu() -> bool:
 
 @contextlib.contextmanager
 def tracing_for(platform: str) -> Iterator[None]:
-    """Inside this context, `platform_of` gives this `platform` in place of JAX's default."""
+    """Inside this context, `platform_of` gives this `platform` in place of JAX's default.
+
+    A program is traced inside it, since its inputs may be committed to a device of another
+    platform.
+    """
     token = _platform.set(platform)
     try:
         yield

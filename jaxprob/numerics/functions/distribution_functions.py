@@ -14,7 +14,9 @@ point, and above it.
 log-density has dropped at a distance from the point into the tail. `is_lower` says that the lower
 tail is the one to integrate, and `excess` is a multiple of the point's distance above the mean.
 `_log_peak` is the greatest log-density of a gamma's `log x`, `_deviance` is how far below that a
-point lies, and `_exp_remainder(u)` is `exp(u) - 1 - u`.
+point lies, and `_exp_remainder(u)` is `exp(u) - 1 - u`. `stirling_remainder` is `lgamma` less
+Stirling's approximation. `_holds_nearly_all` says that a tail is too near 1 for its complement to
+be taken, and `_both_tails` completes the pair from one tail.
 """
 
 import math
@@ -101,10 +103,11 @@ def student_log_tails(df: Array, z: Array) -> LogTails:
 
 
 def von_mises_log_tails(location: Array, concentration: Array, x: Array) -> LogTails:
-    """Return the probabilities of the arcs from `-pi` to the angle `x`, and from `x` to `pi`.
+    """Return the log-probabilities of the arcs from `-pi` to the angle `x`, and from `x` to `pi`.
 
-    The density is monotone between a peak and the opposite trough. So each arc is cut at those
-    points, and each piece is integrated from its higher end.
+    The density is in proportion to `exp(concentration * cos(x - location))`, and is monotone
+    between a peak and the opposite trough. So each arc is cut at those points, and each piece is
+    integrated from its higher end.
     """
     location, concentration, x = jnp.broadcast_arrays(location, concentration, x)
     location, x = (a - 2 * math.pi * jnp.round(a / (2 * math.pi)) for a in (location, x))
@@ -130,7 +133,11 @@ def von_mises_log_tails(location: Array, concentration: Array, x: Array) -> LogT
 
 
 def _log_peak(shape: Array) -> Array:
-    """Return the greatest log-density of `log x`, where `x` is a gamma variable of that shape."""
+    """Return the greatest log-density of `log x`, where `x` is a gamma variable of that shape.
+
+    A point's height is this less its `_deviance`. Stirling's formula leaves it no large terms to
+    cancel.
+    """
     return (jnp.log(shape) - LOG_TWO_PI) / 2 - stirling_remainder(shape)
 
 
@@ -154,7 +161,11 @@ def _largest_exponent(x: Array) -> float:
 
 
 def _exp_remainder(u: Array) -> Array:
-    """Return `exp(u) - 1 - u`, by its series where those terms cancel. It never overflows."""
+    """Return `exp(u) - 1 - u`, by its series where those terms cancel. It never overflows.
+
+    The falls of the log-densities of the gamma and the beta are written in terms of this, and near
+    a narrow peak `u` is tiny.
+    """
     is_small = abs(u) < (0.5 if u.dtype == jnp.float32 else 0.04)
     small, series = jnp.where(is_small, u, 0), jnp.ones_like(u)
     for order in range(8, 2, -1):
@@ -166,13 +177,19 @@ def _exp_remainder(u: Array) -> Array:
 def _holds_nearly_all(log_height: Array, shape: Array) -> Array:
     """Say whether the tail that leads away from the peak is so near 1 that its complement is lost.
 
-    That happens only for a tiny `shape`, and the other tail is then the one to integrate. The
-    log-density falls no faster than `shape`, so the tail holds at least `height / shape`.
+    `log_height` is the log-density at the point, and `shape` is the gamma's, or the beta's
+    parameter on that side. The complement is lost only for a tiny `shape`, and the other tail is
+    then the one to integrate. The log-density falls no faster than `shape`, so the tail holds at
+    least `height / shape`.
     """
     return log_height - jnp.log(shape) > -10 * math.sqrt(jnp.finfo(shape.dtype).eps)
 
 
 def _both_tails(log_tail: Array, is_lower: Array) -> LogTails:
-    """Return the lower and the upper tail, given one of them and which one it is."""
+    """Return the lower and the upper tail, given one of them and which one it is.
+
+    `log_tail` is the tail that was integrated, and `is_lower` says that it is the lower one. The
+    other is its complement. All are logarithms.
+    """
     other = jnp.log1p(-jnp.exp(log_tail))
     return jnp.where(is_lower, log_tail, other), jnp.where(is_lower, other, log_tail)

@@ -21,15 +21,19 @@ def safe_log(x: Array, at_zero: float = -jnp.inf) -> Array:
 
 @jax.custom_jvp
 def _log(x: Array) -> Array:
-    """Return `log(x)`, with a rule for its derivatives that stays finite for a tiny `x`."""
+    """Return `log(x)`, with a rule for its derivatives that stays finite for a tiny `x`.
+
+    `safe_log` takes it for JAX's arrays, so that second derivatives survive a tiny probability.
+    """
     return jnp.log(x)
 
 
 @_log.defjvp
 def _log_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    """Return the tangent `dx / x`, with both measured in a constant unit near `x`.
+    """Return `log(x)` and its tangent `dx / x`, with both parts scaled by a constant near `1 / x`.
 
-    The plain quotient's own derivative divides by `x**2`, which underflows for a tiny `x`.
+    This is the derivative rule of `_log`, which `safe_log` calls. The plain quotient's own
+    derivative divides by `x**2`, which underflows for a tiny `x`.
     """
     (x,), tiny = primals, jnp.finfo(primals[0].dtype).tiny
     inverse = lax.stop_gradient(1 / jnp.clip(x, tiny, 1 / tiny))
@@ -46,7 +50,11 @@ def has_vanished(x: Array) -> Array:
 
 
 def ratio(top: Array, bottom: Array, otherwise: Array | float = 0.0) -> Array:
-    """Return `top / bottom`, or `otherwise` where the non-negative `bottom` `has_vanished`."""
+    """Return `top / bottom`, or `otherwise` where the non-negative `bottom` `has_vanished`.
+
+    `bottom` has vanished if it is zero or too near underflow to keep its digits, as the weight of
+    an empty component is.
+    """
     xp, vanished = namespace_of(top, bottom, otherwise), has_vanished(bottom)
     return xp.where(vanished, otherwise, top / xp.where(vanished, 1, bottom))
 

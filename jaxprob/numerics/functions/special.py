@@ -18,12 +18,20 @@ LOG_TWO_PI = math.log(2 * math.pi)
 
 
 def _series_from(x: Array) -> float:
-    """Return the argument from which four terms of an asymptotic series reach `x`'s precision."""
+    """Return the argument from which four terms of an asymptotic series reach `x`'s precision.
+
+    The functions here take the series from this value up, and the direct formula below it. Only the
+    type of `x` matters.
+    """
     return 4.0 if x.dtype == jnp.float32 else 24.0
 
 
 def stirling_remainder(x: Array) -> Array:
-    """Return `lgamma(x) - ((x - 1/2) log x - x + log(2 pi) / 2)`, for `x > 0`."""
+    """Return `lgamma(x) - ((x - 1/2) log x - x + log(2 pi) / 2)`, for `x > 0`.
+
+    A large `x` takes the asymptotic series. A small one takes the formula itself, or in float32 is
+    stepped up to where the series holds.
+    """
     is_large = x >= _series_from(x)
     small, large = jnp.where(is_large, 1, x), jnp.where(is_large, x, 1)
     if x.dtype != jnp.float32:
@@ -50,7 +58,11 @@ def stirling_remainder_of_count(x: Array) -> Array:
 
 
 def _stirling_series(x: Array) -> Array:
-    """Return the first four terms of the asymptotic series of `stirling_remainder`."""
+    """Return the first four terms of the asymptotic series of `stirling_remainder`.
+
+    They give the remainder to the working precision from `_series_from(x)` up, where the direct
+    formula would cancel.
+    """
     t = (1 / x) ** 2
     return (1 / 12 - t * (1 / 360 - t * (1 / 1260 - t / 1680))) / x
 

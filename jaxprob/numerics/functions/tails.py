@@ -84,7 +84,8 @@ class Tails(NamedTuple):
 def mixed(weights: Array, components: Any) -> Any:
     """Return the tails `(d,)` of a mixture with `weights` `(k,)`.
 
-    `components` holds the components' tails `(k, d)`: one `Tails`, or any pytree of them.
+    `components` holds the components' tails `(k, d)`: one `Tails`, or any pytree of them. Each tail
+    is the weighted sum of those of the components, taken in logarithms.
     """
     return jax.tree.map(
         lambda logs: special.logsumexp(logs + safe_log(weights)[:, None], 0), components

@@ -27,9 +27,10 @@ _SOLVED = 16
 def least_squares(apply: Callable[[Array], Array], wanted: Array) -> Array:
     """Return the vector `x` for which the linear map `apply(x)` is nearest to `wanted`.
 
-    The largest gain of `apply` should be about 1. Directions in which it has next to none are left
-    out, so the result is finite. The state of the loop is the number of cycles, the solution, its
-    residual, and the length that the residual had before the last cycle.
+    `_arnoldi` builds each cycle's basis, and the matrix `projected` of `apply` in it. The largest
+    gain of `apply` should be about 1. Directions in which it has next to none are left out, so the
+    result is finite. The state of the loop is the number of cycles, the solution, its residual, and
+    the length that the residual had before the last cycle.
     """
     eps, size = jnp.finfo(wanted.dtype).eps, min(len(wanted), _MOST_DIRECTIONS)
     # The system is solved at a scale of 1, so that the norms neither overflow nor underflow.
@@ -68,7 +69,8 @@ def _arnoldi(
 ) -> tuple[Array, Array]:
     """Return an orthonormal basis that grows from the unit vector `first`, and `apply` in it.
 
-    The basis is `(size + 1, n)`, and the Hessenberg matrix `projected` is `(size + 1, size)`, with
+    One cycle solves its problem in this basis, and `first` is the direction of its residual. The
+    basis is `(size + 1, n)`, and the Hessenberg matrix `projected` is `(size + 1, size)`, with
     `apply(basis[j]) = projected[:, j] @ basis`. The loop stops early once `first` can be matched to
     within `enough`, and both arrays then end in zeros.
     """

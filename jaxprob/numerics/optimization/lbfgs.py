@@ -37,7 +37,10 @@ class Curvature(NamedTuple):
 
     @classmethod
     def blank(cls, pairs: int, size: int, dtype: np.dtype, xp: ModuleType = jnp) -> "Curvature":
-        """Return an empty memory for vectors of this `size`, in NumPy or in `jax.numpy`."""
+        """Return an empty memory, with room for so many `pairs` of vectors of this `size`.
+
+        `xp` is NumPy or `jax.numpy`, whichever is to make the arrays.
+        """
         vectors = xp.zeros((pairs, size), dtype)
         inverse = xp.zeros((pairs, pairs), dtype)
         return cls(moves=vectors, falls=vectors, inverse=inverse, slot=xp.int32(0))

@@ -9,6 +9,10 @@ A step's *reach* is the most by which it moves any row's linear predictor. Over 
 curvature of a logistic, softmax or Poisson likelihood grows by at most the factor `exp(reach)`,
 which says how much of the step is sure to gain. Rows are *separated* if the predictors tell their
 responses exactly, so that the likelihood keeps rising as some coefficients grow without bound.
+
+`ratio(a, b, otherwise)` is `a / b`, or `otherwise`, by default 0, where `b` is zero. `factor_of` is
+the inverse of a Cholesky root. `_inverse` gives the inverses of matrices after a ridge as small as
+their rounding is added, and that ridge.
 """
 
 from typing import NamedTuple

@@ -26,7 +26,8 @@ _TOTAL = np.uint32(2**BITS)
 def to_units(weights: Array) -> Array:
     """Return uint32 shares of `weights` `(m,)` that sum to exactly `2**31`. A zero stays zero.
 
-    Each share is that index's probability, counted in units.
+    Each share is that index's probability, counted in units. The cells of a table share out exactly
+    that total, so no rounding may be left over.
     """
     weights = lax.stop_gradient(weights)
     probs = weights / weights.max()
@@ -49,10 +50,11 @@ def to_units(weights: Array) -> Array:
 def alias_cells(weights: Array) -> Array:
     """Return the alias table for `weights` `(m,)`, as uint32 cells padded to a power of two.
 
-    A cell has its threshold in its high bits and its alias in the low ones. The light cells'
-    deficits are laid along one line, `owed`, and the heavy cells' excesses along another of the
-    same length, `spare`. A light cell's alias is the heavy cell that lies opposite the start of its
-    deficit, so no sequential sweep is needed. A heavy cell's alias is the next heavy one.
+    Each cell holds `capacity` units. A cell has its threshold in its high bits and its alias in the
+    low ones. The light cells' deficits are laid along one line, `owed`, and the heavy cells'
+    excesses along another of the same length, `spare`. A light cell's alias is the heavy cell that
+    lies opposite the start of its deficit, so no sequential sweep is needed. A heavy cell's alias
+    is the next heavy one.
     """
     index_bits = max(len(weights) - 1, 1).bit_length()
     units = jnp.pad(to_units(weights), (0, 2**index_bits - len(weights)))

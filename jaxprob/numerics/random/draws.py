@@ -39,7 +39,8 @@ def poisson_offsets(key: Array, rates: Array) -> Array:
 def shared_out(key: Array, totals: Array, weights: Array) -> Array:
     """Return multinomial counts, as floats, which share out `totals` along the last axis.
 
-    `weights` are in proportion to the probabilities, and the counts have their shape.
+    `weights` are in proportion to the probabilities, and the counts have their shape. Verbs draw
+    rows of counts in this way when the total of each row is given.
     """
     weights = lax.stop_gradient(weights)
     totals = jnp.broadcast_to(totals, weights.shape[:-1]).astype(weights.dtype)
@@ -85,7 +86,11 @@ def pick(weights: Array, uniforms: Array) -> Array:
 
 
 def pick_in_rows(key: Array, weights: Array) -> Array:
-    """Return indices `(...)`, each drawn in proportion to its own row of `weights` `(..., m)`."""
+    """Return indices `(...)`, each drawn in proportion to its own row of `weights` `(..., m)`.
+
+    Samplers draw each row's class, state or level with it, where every row has probabilities of its
+    own. `pick` inverts the running sum of one row.
+    """
     flat = lax.stop_gradient(weights.reshape(-1, weights.shape[-1]))
     uniforms = jax.random.uniform(key, (len(flat),), flat.dtype)
     return jax.vmap(pick)(flat, uniforms).reshape(weights.shape[:-1])
@@ -134,8 +139,8 @@ def key_words(key: Any) -> Any:
 def hashed_uniforms(key: Array, numbers: Array) -> Array:
     """Return a float32 uniform for each of the uint32 `numbers`, by hashing it with `key`.
 
-    A number gets the same uniform whichever others come with it. Two rounds of `scramble` are
-    random enough to pick a sample, and quick to compile.
+    A number gets the same uniform whichever others come with it. `key` may be a key or its words.
+    Two rounds of the hash `scramble` are random enough to pick a sample, and quick to compile.
     """
     words = key_words(key)
     # `scramble` leaves 0 as it is, so the constant keeps a key of zeros from hashing 0 to 0.
@@ -145,7 +150,11 @@ def hashed_uniforms(key: Array, numbers: Array) -> Array:
 
 
 def scramble(words: Array) -> Array:
-    """Hash uint32 `words` by MurmurHash3's finaliser: one to one, and each bit sways all."""
+    """Hash uint32 `words` by MurmurHash3's finaliser: one to one, and each bit sways all.
+
+    `hashed_uniforms` makes its draws from this, and code that has no key takes it for bits that
+    look random.
+    """
     for shift, multiplier in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
         words = (words ^ (words >> shift)) * np.uint32(multiplier)
     return words
