@@ -41,6 +41,9 @@ def converge(
 
     The steps are accelerated where the settings allow it. Returns the fit, and how many of its
     variances sit on the floor, by which `search/release.py` tells whether it has collapsed.
+
+    The model first takes its early steps, if `rows` has a subsample for them. `problem.hard` says
+    what the E-step maximises over in place of summing.
     """
     settings = problem.settings.once()
     if rows.for_early_steps is not None:
@@ -60,7 +63,8 @@ def run_on_subsample(
 
     `brief` are settings from `for_subsample`, with few steps and a loose tolerance. The result
     moves back toward its start by the small share `RETREAT` of the way, since the subsample may
-    lack a level, or show a variance of zero, that the data does not.
+    lack a level, or show a variance of zero, that the data does not. The steps are accelerated, but
+    without the `scoring` that estimates the curvature from the rows themselves.
     """
     # Step by step, this shares all its programs but the E-step with the fit to all the rows.
     solver = em_solver(init, rows, shrinkage=shrinkage)._replace(is_small=False, scoring=None)
@@ -74,7 +78,8 @@ def _after_early_steps(
 
     It has at most an eighth of the data, and a step on it costs that much less than a full one. The
     steps stop once about `_NATS_LEFT_FOR_A_PARAMETER` for each entry of the model is left to gain,
-    since any more would only fit the subsample's noise.
+    since any more would only fit the subsample's noise. A tolerance is for each row, so those nats
+    are divided by `rows.capacity`, the size of the subsample.
     """
     xp, settings = namespace(), problem.settings
     entries = sum(leaf.size for leaf in jax.tree.leaves(model))

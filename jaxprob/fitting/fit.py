@@ -6,7 +6,9 @@ the names of the columns, and `reporting.py` gives the warnings. Other verbs tha
 
 A *family* says what kind of model to fit, and a *start* is the first model of a run of EM. `given`
 is the user's data as it came, in a `Block`, and `Rows` is that data once it is validated and
-padded. A fit works with its covariates whitened, in a `basis`.
+padded. A fit works with its covariates whitened, in a `basis`. `Provenance` records on the result
+the names of the columns, and whether weights, labels or covariates were given. `compact` stores
+large arrays of levels in one byte each.
 """
 
 from typing import Any
@@ -133,7 +135,8 @@ def rows_for_start(
 
     Beyond what `load_rows` checks, there must be a row for each component, and the model must not
     be too large. `unlabelled_weight` and `missing` are as in `fit`. Unless `may_pack` is false,
-    sequences of very uneven lengths are stored end to end.
+    sequences of very uneven lengths are stored end to end. The rows are returned in their compact
+    form, since a fit reads them many times.
     """
     family = checked_family(family)
     rows = load_rows(
@@ -156,7 +159,8 @@ def _require_room(family: Family, rows: Rows) -> None:
     """Refuse a model with too many parameters before any row is grouped for its start.
 
     Tracing a start checks its size, and computes nothing. It takes a second, so it is done only if
-    the components, their transitions and the covariances of the real columns could be too many.
+    the components, their transitions and the covariances of the real columns could be too many. The
+    `layouts` of the rows say what each part of the data holds, and `MOST_PARAMETERS` is the limit.
     """
     parts = zip(rows.layouts, jax.tree.leaves(rows.parts), strict=True)
     columns = sum(part.shape[-1] for layout, part in parts if layout.support.values.kind == "real")
@@ -207,7 +211,8 @@ def first_start(key: Array, family: Family[M], rows: Rows) -> M:
 def _first_start(key: Array, family: Family[M], rows: Rows) -> M:
     """Make start number 0 with the covariates whitened, as a fit does, and convert it back.
 
-    The start is NaN if traced `rows` turn out to be invalid.
+    The start is NaN if traced `rows` turn out to be invalid. `starts` gives the start of each
+    number, from a sample of the rows, and `out_of` converts it from the whitened basis.
     """
     fixed = in_own_basis(family, without_gradient(rows))
     return rows.unless_invalid(out_of(fixed.basis, starts(key, family, fixed)(np.int32(0))))

@@ -24,6 +24,7 @@ def fit_given_starts(problem: Problem, rows: Subsamples) -> Fit:
     """Run each start by plain maximum likelihood, and take the best to the top on all the rows.
 
     On large data the starts are compared on a subsample, and only the best sees all the rows.
+    `converge` takes it there, and the result keeps the subsample's counts of restarts.
     """
     init = starts_from(problem.key, problem.family, rows.for_starts)
     if not problem.plan.tries_on_subsample:
@@ -34,7 +35,11 @@ def fit_given_starts(problem: Problem, rows: Subsamples) -> Fit:
 
 
 def run_on_all_rows(problem: Problem, init: Callable[[Any], Model]) -> Fit:
-    """Return the best run of EM from the models that `init` gives, by the number of a restart."""
+    """Return the best run of EM from the models that `init` gives, by the number of a restart.
+
+    Every run sees all the rows. This serves any fit whose plan has no subsample, such as one that
+    goes on from a model. `problem.hard` says what the E-step maximises over in place of summing.
+    """
     settings, solver = problem.settings, em_solver(init, problem.data, problem.hard)
     # A model with no classes seldom needs acceleration. If its steps are taken one by one, the
     # acceleration is compiled only when it is needed.

@@ -71,7 +71,12 @@ def differentiable(
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _attach(method: _Method, fitted: Any, key: Any, numbers: list[Any], rows: Rows) -> Any:
-    """Return `fitted`, a model and its likelihood. The other arguments serve its derivative."""
+    """Return `fitted`, a model and its likelihood, unchanged but with a custom derivative.
+
+    The fit itself ran with no gradient. Through this identity, `_attach_jvp` makes the result
+    depend on the origin's `numbers` and on the `rows`. The rule needs `key` to make the start
+    again.
+    """
     return fitted
 
 
@@ -100,7 +105,11 @@ def _attach_jvp(method: _Method, primals: Any, tangents: Any) -> Any:
         return _steps(start(numbers, rows), rows, method.hard, method.counted_steps)
 
     def constants(numbers: list[Any], rows: Rows) -> Model:
-        """Return the fitted model with the constants of the start, whose tangent is the drift."""
+        """Return the fitted model with the constants of the start, whose tangent is the drift.
+
+        The start is made only if the model has any constants. A prior that the search added, and
+        the user did not give, is taken off meanwhile and put back unchanged, so it has no drift.
+        """
         origin = method.origin_from(numbers)
         if isinstance(origin, Model) or has_own_prior(origin):
             return with_constants(model, start(numbers, rows)) if _has_constants(model) else model
@@ -183,7 +192,11 @@ def _scales(model: Model) -> Array:
 
 @reduces_rows
 def _first_start(key: Array, family: Any, rows: Rows) -> Model:
-    """Make start number 0 of `family` again from the fit's `key`, in order to differentiate it."""
+    """Make start number 0 of `family` again from the fit's `key`, in order to differentiate it.
+
+    The start gives the fitted model its constants, and is where any counted steps are replayed
+    from. `starts` draws the same sample of the `rows` as the fit did.
+    """
     return starts(key, family, rows)(np.int32(0))
 
 
@@ -191,11 +204,13 @@ def _first_start(key: Array, family: Any, rows: Rows) -> Model:
 def _steps(model: Model, rows: Rows, hard: Hard, count: int) -> Model:
     """Return `model` after `count` plain steps of EM, in a loop that has a reverse mode.
 
-    The backward pass computes each step again, so only the models are kept in memory.
+    The backward pass computes each step again, so only the models are kept in memory. `_attach_jvp`
+    differentiates this replay, for a fit of a fixed number of steps.
     """
 
     @jax.checkpoint
     def step(current: Model, _: None) -> tuple[Model, None]:
+        """Take one step of EM from `current`, by a form of the E-step with negligible rounding."""
         return em_step(rows, hard, current, needs_full_precision=np.True_).following, None
 
     return loops.scan(step, model, length=count)[0]
@@ -212,5 +227,9 @@ def _step(model: Model, rows: Rows, hard: Hard) -> Model:
 
 @reduces_rows
 def _log_likelihood(model: Model, rows: Rows) -> Array:
-    """Return the total log-likelihood of `rows`. Its tangent is that of `Fit.log_likelihood`."""
+    """Return the total log-likelihood of `rows` under `model`, from one E-step.
+
+    `_attach_jvp` differentiates this along the model's motion and the change in the rows, to get
+    the tangent of `Fit.log_likelihood`.
+    """
     return expect(model, rows)[0].log_likelihood

@@ -125,6 +125,9 @@ def settings(
     `tol=None` means the default tolerance together with the bound in nats, and `restarts=None` asks
     for a search. At `tol=0` there is neither search nor acceleration. `name` is what the verb calls
     its argument for the number of steps, for use in errors.
+
+    `max_steps` bounds each restart, and is also the length of its history. `progress` shows a bar,
+    `checkpoint` names a file that keeps the state, and `accelerate=False` keeps the steps plain.
     """
     steps = whole_number(name, max_steps, 1)
     require_size("the history", steps, MOST_STEPS, f"lower {name}")
@@ -151,7 +154,11 @@ def settings(
 
 
 def _checked_effort(effort: Number, restarts: int | None) -> Number:
-    """Return `effort`, unless it is not positive or comes with `restarts`. If traced, it passes."""
+    """Return the user's `effort` as a float for `Settings`, or raise if it is not positive.
+
+    An effort other than 1 is refused beside `restarts`, which replaces the search that it would
+    scale. A traced effort cannot be checked, and passes.
+    """
     if is_traced(effort):
         return effort
     if non_negative("effort", effort) == 0:
@@ -162,7 +169,10 @@ def _checked_effort(effort: Number, restarts: int | None) -> Number:
 
 
 def tolerance(family: Family, tol: float | None) -> float | None:
-    """Return `tol`, or if it is `None` the family's own default, which for EM is `None` too."""
+    """Return `tol`, or if it is `None` the family's own default, which for EM is `None` too.
+
+    The verbs pass the result to `settings`, where `None` asks for the default bounds of EM.
+    """
     return checked_family(family).default_tolerance() if tol is None else tol
 
 
@@ -170,7 +180,8 @@ def hardness(hard: HardOption, family: Family | None = None) -> Hard:
     """Return what the option `hard` asks the E-step to maximise over.
 
     `True` covers components and missing values, and `"assignments"` components alone. Either is
-    refused for a `family` that EM does not fit.
+    refused for a `family` that EM does not fit. EM proper sums over both, and hard EM fills in
+    their likeliest values instead.
     """
     one_of("hard", hard, (False, True, "assignments"))
     if hard and family is not None and not checked_family(family).is_fitted_by_em:

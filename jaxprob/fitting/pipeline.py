@@ -69,6 +69,9 @@ def fit_data(
 
     The stages are the same from the host and under a trace. From the host, Python runs between
     their compiled programs. Under a trace they become one program, with a gradient attached.
+
+    Angles that seem not to be in radians are refused first. If the search has a prior, the `Fit`
+    holds it beside the model, so that its structure is the same whether or not the prior was kept.
     """
     require_radians(origin.data_support(), data)
     origin, data = in_working_units(origin, data)
@@ -87,7 +90,17 @@ def fit_data(
 
 
 def _run_stages(key: Any, origin: Any, data: Data, settings: Settings, hard: Hard) -> Fit:
-    """Take loaded `data` through the stages of an EM fit, which `docs/architecture.md` explains."""
+    """Take `data`, in working units, through the stages of an EM fit, and return the best fit.
+
+    A family's own solver goes first, if it has one for this data. A model simply goes on by EM, and
+    a fit without a search runs its given starts. Otherwise the search races its starts, improves on
+    the best, and picks a winner, which converges on all the rows. The *release* then takes the
+    search's prior off, unless a component would collapse. `docs/architecture.md` says more of each
+    stage.
+
+    `with_targets` makes all the starts share the target of any prior of the user's. If the search's
+    first start had to be compiled, the last stage is compiled on other cores meanwhile.
+    """
     # Plan: choose the solver and the sizes of any subsamples. This runs nothing.
     plan = make_plan(origin, data, settings, hard)
     checkpoint = Checkpoint.of(settings, (key, origin, hard), data)
@@ -129,7 +142,11 @@ def _run_stages(key: Any, origin: Any, data: Data, settings: Settings, hard: Har
 
 
 def _own_solver(key: Any, family: Any, rows: Any) -> Solver:
-    """Return `family.own_solver(key, rows)`. As a plain function, it can go in a `Partial`."""
+    """Return the solver that replaces EM for `family` on `rows`, or `None` if there is none.
+
+    `solve` needs its maker of solvers as a `Partial`, whose key and family are inputs to a program.
+    A bound method would hide the family from it, and this plain function does not.
+    """
     return family.own_solver(key, rows)
 
 
@@ -141,7 +158,9 @@ def _fit_traced(
 
     The stages themselves are never differentiated (see `implicit.py`). Under `vmap` they take the
     batch in groups. `takes_fixed_steps` says that the fit is exactly `max_steps` plain steps from
-    one start, so that the derivative is that of those steps and not that of a fixed point.
+    one start, so that the derivative is that of those steps and not that of a fixed point. The size
+    of a group follows from the entries that one fit works on: `capacity` rows, with their padding,
+    of `width` entries each, in every lane.
     """
     numbers, origin_from = numbers_of(origin)
 
@@ -165,7 +184,8 @@ def _stages_on_traced_rows(
     """Run the stages on traced `rows`. The fit is NaN if those turn out to be invalid.
 
     A family's own solver takes only complete rows, and a trace may not know whether these are. The
-    program then holds both fits, and chooses between them as it runs.
+    program then holds both fits, and chooses between them as it runs. `rows.traced_missing` is the
+    run-time flag that some value is missing, or `None` if that is known already.
     """
 
     def solution(rows: Rows) -> Fit:

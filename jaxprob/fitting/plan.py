@@ -12,6 +12,10 @@ the starts in place of `restarts`, under a prior of *imaginary rows* that keeps 
 collapsing (`shrinkage.py`). A family that `HasGroups`, which is a mixture or an HMM, makes each
 start from a split of the rows into *groups*, and its field `family` is that of one component. A
 part of the data `is_emitted` if it is the observations of an HMM.
+
+`settings` holds the user's options. Its `searches` allows a search, its `has_restarts` says that
+several starts were asked for, and its `accelerate` allows subsamples. The `known_size` of data
+counts its rows, and its `capacity` counts them with their padding.
 """
 
 import dataclasses
@@ -85,7 +89,12 @@ class Plan:
 
 
 def make_plan(origin: Family | Model, data: Data, settings: Settings, hard: Hard) -> Plan:
-    """Plan the fit of an EM family to `data`. To go on from a model needs no choices."""
+    """Plan the fit of an EM family to `data`. To go on from a model needs no choices.
+
+    `hard` says what the E-step maximises over in place of summing, and is `SOFT` for EM proper.
+    Hard EM takes no early steps, and uses a subsample only for a search. A family's own solver,
+    such as a closed form, is tried only on complete rows in memory.
+    """
     if isinstance(origin, Model):
         return Plan()
     searches = will_search(origin, settings)
@@ -121,7 +130,8 @@ def takes_search_prior(origin: Family | Model, settings: Settings) -> bool:
     """Return whether the fit searches under a prior, which its model may then keep.
 
     It does if the family starts from groups, has no prior of the user's, and has a component that
-    could collapse: one with a covariance, or one of real measurements.
+    could collapse: one with a covariance, or one of real measurements. A support's `order` is 0 for
+    a table, and above 0 for a chain.
     """
     if not (isinstance(origin, Family) and will_search(origin, settings)):
         return False
@@ -139,7 +149,11 @@ def takes_search_prior(origin: Family | Model, settings: Settings) -> bool:
 
 
 def _hides_classes(family: Family) -> bool:
-    """Return whether the family has more than one hidden class, and so has local optima."""
+    """Return whether the family has more than one hidden class, and so has local optima.
+
+    Only such a family is worth a search. A mixture's classes are its components, and an HMM's are
+    its states.
+    """
     is_emitted = any(support.shape.is_emitted for support in jax.tree.leaves(family.data_support()))
     return family.component_count() > 1 or (is_emitted and family.class_count() != 1)
 
@@ -161,7 +175,8 @@ def _trial_rows(family: Family, data: Data, settings: Settings) -> int:
     """Return the size of the subsample that the starts are tried on, or 0 if it would not pay.
 
     The size is a power of two. It grows with the columns and the components, and is never less than
-    that of the sample which the starts are made from.
+    that of the sample which the starts are made from. The subsample pays only if the data has
+    several times as many rows, and fewer times will do if there are many starts.
     """
     components = family.component_count()
     # A subsample would cut packed sequences short. Data has a `window` if its rows lie end to end.

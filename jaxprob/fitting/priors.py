@@ -27,7 +27,10 @@ def has_own_prior(family: Any) -> bool:
 
 
 def has_shrinkable_part(family: Any) -> bool:
-    """Return whether a model of `family` has a covariance or a variance for a prior to act on."""
+    """Return whether a model of `family` has a covariance or a variance for a prior to act on.
+
+    `plan.py` gives the search of such a family a prior, since its components could collapse.
+    """
     return any(
         isinstance(inner, HasPriorOption) and inner.has_shrinkable_covariance
         for inner in families_in(family)
@@ -35,7 +38,11 @@ def has_shrinkable_part(family: Any) -> bool:
 
 
 def without_priors(model: M) -> M:
-    """Return `model` with no prior on any covariance, and no imaginary rows."""
+    """Return `model` with no prior on any covariance, and no imaginary rows.
+
+    The M-step uses this to take the search's prior off again, and `with_prior_apart` to find the
+    fields that hold one.
+    """
     model = without_imaginary_rows(model)
     return map_models(lambda inner: inner.with_covariance_prior(None, None), model, only=TakesPrior)
 

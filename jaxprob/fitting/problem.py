@@ -58,7 +58,8 @@ def draw_subsamples(problem: Problem) -> Subsamples:
     """Draw the rows that the plan asks for. Nested subsamples share two passes over the data.
 
     `completed` adds to the starts' sample what they must know of all the rows, such as the ranges
-    of the columns.
+    of the columns. If the plan has no `trial_rows`, the trials take all the data or its excerpts,
+    and there are no early steps.
     """
     key, family, data, plan = problem.key, problem.family, problem.data, problem.plan
     if plan.takes_excerpts or not plan.trial_rows:
@@ -77,7 +78,9 @@ def draw_subsamples(problem: Problem) -> Subsamples:
 def for_subsample(settings: Settings) -> Settings:
     """Return the settings of a run on a subsample, which is short and shows no progress.
 
-    Its tolerance is looser, and has no bound in nats. It is not saved to a checkpoint.
+    Its tolerance is looser, and has no bound in nats. It is not saved to a checkpoint. A closer fit
+    would only follow the subsample's noise, though several restarts get a somewhat tighter
+    tolerance so that they can be ranked.
     """
     xp, is_ranked = namespace(), settings.has_restarts
     return dataclasses.replace(

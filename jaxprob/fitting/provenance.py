@@ -67,6 +67,8 @@ class Provenance(NamedTuple):
 
         Covariates are left out if the model reads none. The status gains `OVERPARAMETERIZED` if the
         model has more classes than its levels can identify, and neither labels nor covariates help.
+        The `_plain_model` is the model without any prior that the search kept, which the `Fit`
+        holds apart.
         """
         takes_covariates = fit._plain_model.covariate_support() is not None
         extras = tuple(name for name in self.made_with if takes_covariates or name != "covariates")
@@ -81,7 +83,8 @@ class Provenance(NamedTuple):
     def require_as_made(self, fit: Family | Fit | Model | None) -> None:
         """Raise unless this data has the same extras, such as weights, as that which made `fit`.
 
-        A family, a model, or a `Fit` that does not know its data always passes.
+        A verb would otherwise judge the model on data whose optimum it is not. A family, a model,
+        or a `Fit` that does not know its data always passes.
         """
         made_with = fit.made_with if isinstance(fit, Fit) else None
         for name in () if made_with is None else _EXTRAS:
@@ -96,7 +99,10 @@ class Provenance(NamedTuple):
 
 
 def _reweighs(unlabelled_weight: Any) -> bool:
-    """Return whether `unlabelled_weight` may change any weight. A traced one may."""
+    """Return whether `unlabelled_weight` may change any weight. A traced one may.
+
+    The data then counts as weighted, even if no `weights` were given.
+    """
     return possibly(unlabelled_weight != 1)
 
 

@@ -27,7 +27,8 @@ def report(fit: Fit, settings: Settings, data: Data) -> None:
     """Warn of each flag in the status of `fit`, or raise if an impossible sequence is the cause.
 
     A run that used up its steps is warned of only if `settings` asked for convergence. If a
-    variance is on the floor, `floor_cause` reads `data` for a column that explains it.
+    variance is on the floor, `floor_cause` reads `data` for a column that explains it. The floor is
+    the least variance that an M-step allows. A traced status gives no warning.
     """
     if is_readable(fit.status) and Status.NOT_FINITE in Status(int(fit.status)):
         _refuse_impossible_sequences(fit.model, data)
@@ -62,7 +63,8 @@ def log_density(e_step: EStep, block: Block) -> Array:
 def _refuse_impossible_sequences(model: Model, data: Data) -> None:
     """Raise, naming the first sequence of `data` that has weight and is impossible under `model`.
 
-    It does nothing if the model has no hidden states, or if the scores cannot be read.
+    It does nothing if the model has no hidden states, or if the scores cannot be read. The data of
+    a model with hidden states `is_emitted`.
     """
     rows_before = 0
     for rows in data.chunks():

@@ -113,7 +113,11 @@ class CovariancePrior(NamedTuple):
         return jnp.where(self.rows > 0, self.rows * jnp.maximum(divergence, 0), 0)
 
     def added_to(self, part: Any, rows: Array) -> Model:
-        """Return `part` with this many imaginary rows for its next M-step."""
+        """Return `part` with this many imaginary rows for its next M-step.
+
+        `rows` is their weight for each covariance. The part holds that and the `target` in its own
+        fields, where its M-step reads them.
+        """
         return part.with_covariance_prior(self.target, rows)
 
     def only_if(self, is_needed: Flag) -> "CovariancePrior":
@@ -153,6 +157,8 @@ def holding_shrinkage(model: M, shrinkage: Shrinkage, is_needed: Flag) -> M:
     """Return `model` with these priors in its own fields, for `em` to go on with.
 
     The priors on covariances must have no bend. Unless the priors are needed, every field is zero.
+    `search/release.py` gives its final model this form, so that the model has one structure whether
+    or not the prior `is_needed`.
     """
     shrinkage = [prior and prior.only_if(is_needed) for prior in shrinkage]
     of_covariances = [prior if isinstance(prior, CovariancePrior) else None for prior in shrinkage]
@@ -210,7 +216,8 @@ def _rows_for(covariance: Array, weight_of_a_row: Array) -> Array:
     """Return the weight of the imaginary rows, with an entry for each covariance of each component.
 
     A full covariance gets `d + _SPARE_ROWS` rows, and independent columns get `1 + _SPARE_ROWS`.
-    `weight_of_a_row` has an entry for each component.
+    `weight_of_a_row` is that of one such row, for each component. Any further axes of `covariance`
+    show whether it is full. `search_shrinkage` takes the result as the strength of its prior.
     """
     is_full = covariance.ndim > weight_of_a_row.ndim + 1
     rows = ((covariance.shape[-1] if is_full else 1) + _SPARE_ROWS) * weight_of_a_row
@@ -311,7 +318,12 @@ def _parameters_of_a_component(part: Model, covariance: Array | None) -> int:
 
 
 def _covariance_prior(target: Array, rows: Array, bend: Number) -> CovariancePrior:
-    """Return a `CovariancePrior` in the dtype of `target`, with its log-determinant worked out."""
+    """Return the prior of imaginary rows with the covariance `target` and the total weight `rows`.
+
+    The search's prior and the kept one are both built here. The log-determinant of `target` is
+    worked out once, so that `cost` need not do that at every step. `target` is `(..., d, d)` or
+    `(..., d)`, for `rows` `(...)`.
+    """
     is_full = target.ndim == rows.ndim + 2
     log_volume = log_determinant(factor_of(target)) if is_full else jnp.log(target).sum(-1)
     dtype = target.dtype

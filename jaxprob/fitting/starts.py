@@ -59,7 +59,11 @@ def with_targets(key: Any, origin: Any, data: Data) -> Any:
 
 
 def _has_target(family: Family) -> bool:
-    """Return whether `family` itself has a prior of some number of rows, and so a target."""
+    """Return whether `family` itself has a prior of some number of rows, and so a target.
+
+    `with_targets` fixes the target of each such family. Only a family with a covariance has the
+    option `_target`, and a `prior` of `None`, a flag or 0 is no number of rows.
+    """
     return "_target" in family.numeric_options and is_number(vars(family)["prior"])
 
 
@@ -77,7 +81,11 @@ def _targets(start: Model) -> list[Array]:
 
 
 def sample_for(key: Array, family: Family, data: Data) -> Sample:
-    """Draw the sample of `data` that the starts of `family` are made from."""
+    """Draw the sample of `data` that the starts of `family` are made from.
+
+    `subsample` sizes it by the number of components. `completed` adds what a start must know of all
+    the rows, such as the range of each column.
+    """
     return completed(subsample(key, data, family.component_count()), family, data)
 
 
@@ -85,7 +93,8 @@ def completed(sample: Sample, family: Family, data: Data) -> Sample:
     """Return `sample` with what the start of `family` must know of all the rows of `data`.
 
     `Sample.source` gets every row of each part whose model lists them, such as a large joint table.
-    `Sample.ranges` gets the range of each column, if the family asks for it.
+    `Sample.ranges` gets the range of each column, if the family asks for it. Listing the rows
+    raises for a stream, and for rows that are split among devices as `shards`.
     """
     lists_rows = family.keeps_all_rows(sample.values, data.size)
     if any(jax.tree.leaves(lists_rows)):
@@ -108,6 +117,8 @@ def _ranges(rows: Rows) -> Values:
     """Return `(2, d)` for each part: the least and greatest of each column, over all devices.
 
     `completed` gives these to a family whose start must cover every row, and not just the sample.
+    `rows.head()` is all of this device's rows as one block, and `rows.shards` is `None` unless
+    other devices hold more.
     """
     block = rows.head()
 
@@ -127,6 +138,7 @@ def _widest(*ranges: Any) -> Any:
     """Return the ranges that cover those of two chunks, each a result of `_ranges`.
 
     Each array is `(2, d)`: the least value of each column of a part, and then the greatest.
+    `completed` folds the chunks of a stream together with this, to get the ranges of all the data.
     """
 
     def widen(first: Array, second: Array) -> Array:

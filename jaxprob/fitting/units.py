@@ -35,7 +35,10 @@ _Data = TypeVar("_Data", bound=Data)
 
 
 def in_working_units(origin: Any, data: _Data) -> tuple[Any, _Data]:
-    """Return `origin` and `data` in working units. A family has no units, but a model does."""
+    """Return `origin` and `data` in working units. A family has no units, but a model does.
+
+    The basis and the centres are measured on `data`, and a model is converted to match them.
+    """
     data = centered(origin.data_support(), in_own_basis(origin, data))
     origin = into(data.basis, origin)
     if isinstance(origin, Model) and data.centers is not None:
@@ -72,7 +75,10 @@ def in_users_units(fit: Fit[M], data: Data) -> Fit[M]:
     fixed, raw, kept = without_gradient((model, raw, (fit.log_likelihood, fit.status)))
 
     def rescored() -> tuple[Array, Array]:
-        """Score the converted model on the user's rows, and return the likelihood and status."""
+        """Score the converted model on the user's rows, and return the likelihood and status.
+
+        `score_with_last_bit` also measures how much the rounding of any covariates sways the score.
+        """
         if data.basis is not None:
             return _rescored(*kept, raw.sum(partial(score_with_last_bit, fixed)))
         statistics = raw.sum(partial(expect, fixed))[0]

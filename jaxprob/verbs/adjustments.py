@@ -33,5 +33,8 @@ def anchored(model: Model, reference: Model) -> Model:
 
 
 def unadjusted(tree: Any) -> Any:
-    """Return `tree` with each temporary form of a model replaced by the ordinary model."""
+    """Return `tree` with each temporary form of a model replaced by the ordinary model.
+
+    `tree` is any pytree that may hold models, such as the result of a user's function.
+    """
     return map_models(lambda inner: inner.plain_form(), tree, only=Adjusted)

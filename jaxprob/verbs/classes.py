@@ -52,6 +52,8 @@ def _totals(model: Model, rows: Rows) -> tuple[Array, Array]:
     """Return the weighted sums of the posteriors `(classes,)`, and of their entropies.
 
     A sequence that the model could not have made has a posterior of NaN, and adds nothing.
+    `classification` turns these into the sizes and the doubt. `class_weights` gives the weight of
+    each row, or of each position of an HMM's sequences.
     """
     e_step = model.lone_e_step(Form(missing=rows.may_have_missing))
 

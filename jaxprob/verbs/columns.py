@@ -70,7 +70,8 @@ def marginal(model: Model, columns: Any) -> Any:
 def _titles_of_columns(titles: Titles, chosen: Any) -> Titles:
     """Return the titles of the `chosen` columns, for each part that has any.
 
-    Titles are keyed by the path of their part, such as `x` or `x['age']`.
+    Titles are keyed by the path of their part, such as `x` or `x['age']`. `marginal` and
+    `condition` put these on their result, so that it names its own columns.
     """
     leaves = jax.tree_util.tree_flatten_with_path(chosen, lambda node: isinstance(node, _Indices))[
         0
@@ -84,7 +85,11 @@ def _titles_of_columns(titles: Titles, chosen: Any) -> Titles:
 
 @program
 def _marginal(model: Model, chosen: Any) -> Model:
-    """Call the model's `marginal`, and check its result, since a user may have written it."""
+    """Return the model of the `chosen` columns alone, from the model's own method `marginal`.
+
+    The result's shapes are checked, since a user may have written that method. The verb `marginal`
+    runs this program, and `condition` takes only the shapes of its result.
+    """
     columns = _as_tuples(chosen)
     result = model.marginal(columns)
     try:
@@ -181,6 +186,10 @@ def _condition(model: Model, given: Any, rows: Rows, rest: Any) -> tuple[Model, 
 
     `given` and `rest` are choices of columns, and `rows` holds one row, with the values of `given`.
     If those are impossible or invalid, the model is filled with NaN, since a program cannot raise.
+
+    `given_start` lets a chain be conditioned on a first state of probability zero, and `unadjusted`
+    undoes that form. The values are scored by the form of the E-step that allows gaps,
+    `INCOMPLETE`.
     """
     model, given, block = given_start(model), _as_tuples(given), rows.decode(rows.parts)
     log_evidence = model.marginal(given).lone_e_step(INCOMPLETE).infer(block)[0][0, 0]
@@ -189,7 +198,10 @@ def _condition(model: Model, given: Any, rows: Rows, rest: Any) -> tuple[Model, 
 
 
 def _as_tuples(chosen: Any) -> Any:
-    """Return a choice with plain tuples in place of `_Indices`, as a model's methods take it."""
+    """Return a choice with plain tuples in place of `_Indices`, as a model's methods take it.
+
+    The wrapper `_Indices` serves only to make a choice static on its way into a program.
+    """
     if isinstance(chosen, _Indices):
         return chosen.values
     return {name: _as_tuples(of_part) for name, of_part in chosen.items()}
@@ -199,7 +211,8 @@ def _resolve(support: Any, columns: Any) -> Any:
     """Check the user's `columns` against `support`, and return them as a choice.
 
     For a product, a name alone stands for all the columns of that part. The columns of an HMM are
-    those of its emissions, and not its positions.
+    those of its emissions, and not its positions. A support has those as its `depth`, and any other
+    part's as its `width`. A homogeneous chain has no width, so it counts as just long enough.
     """
     if isinstance(support, Support):
         width = support.shape.depth if support.shape.is_emitted else support.shape.width

@@ -27,7 +27,8 @@ def load_covariates(support: Support, covariates: Any) -> Array:
     """Validate `covariates`, and return them as floats `(n, p)` with no padding rows.
 
     The emissions of an HMM take covariates at each position, so the result is then
-    `(n, length, p)`, and a 2-D array stands for one sequence.
+    `(n, length, p)`, and a 2-D array stands for one sequence. `sample` and `rows_of_covariates`
+    read the user's covariates by this.
     """
     if support.shape.is_emitted:
         covariates = unpacked(read_values(support, covariates, "covariates"))
@@ -41,6 +42,8 @@ def rows_of_covariates(model: Model, covariates: Any) -> Array | None:
 
     A scalar is one row, and so is a vector `(p,)` when `p > 1`. The result is a table even for an
     HMM. It raises if the model needs covariates and gets none, or gets some that it does not take.
+    The callers fix the model at each row. Any `offsets` are covariates whose coefficient is fixed
+    at 1.
     """
     support = data_support(model, Block(None, covariates)).covariates
     if support is None:
@@ -54,5 +57,9 @@ def rows_of_covariates(model: Model, covariates: Any) -> Array | None:
 
 @program
 def model_at(model: Model, covariates: Array) -> Model:
-    """Return the model without covariates that `model` is at one row `(p,)` of them."""
+    """Return the model without covariates that `model` is at one row `(p,)` of them.
+
+    Every regression or gate inside the model, which is `LinearInCovariates`, is replaced by what it
+    predicts there.
+    """
     return map_models(lambda inner: inner.at_covariates(covariates), model, only=LinearInCovariates)

@@ -11,7 +11,8 @@ length (`verbs/positions.py`).
 
 An E-step's `infer` gives the scores, and what is `hidden` behind them. From that, `fill` makes the
 best guesses, and `fill_at_random` draws them. Both take the model as a stack of one, so that each
-row's `component` is 0, with a responsibility of 1.
+row's `component` is 0, with a responsibility of 1. A part's `support` says what kind of values it
+holds: real measurements, counts, or *levels*, which are the codes of categories.
 """
 
 from typing import Any
@@ -133,11 +134,18 @@ def _impute(model: Model, rows: Rows, key: Array | None, most: int | None) -> An
     Without a `key`, `most` is `None` too, and each gap gets the model's best guess. With a key, the
     gaps are drawn in blocks of at most `most` rows. The size of those blocks does not depend on
     whether the rows are padded, so neither do the draws.
+
+    The E-step is built in its `INCOMPLETE` form, which allows NaN. `draw_plan` sizes the blocks of
+    draws by the memory that a row needs.
     """
     e_step = model.lone_e_step(INCOMPLETE)
 
     def merge(support: Support, stored: Array, observed: Array, guess: Array) -> Array:
-        """Put `guess` in the gaps of `observed`. Levels `stored` as integers become int32."""
+        """Return one part of a block, with `guess` in the gaps of its `observed` values.
+
+        `stored` is the part as it was loaded. If that holds levels as integers, the result is
+        int32.
+        """
         filled = jnp.where(is_missing(observed), guess.astype(observed.dtype), observed)
         is_integer = support.values.kind == "level" and not jnp.issubdtype(
             stored.dtype, jnp.floating

@@ -49,7 +49,10 @@ def log_jacobian(model: Model) -> Callable[[Mapping[str, Array]], Array]:
     require_size("the free parameters", len(origin), _MOST_PARAMETERS, "put the prior on those")
 
     def jacobian(vector: Array) -> Array:
-        """Return the derivatives `(entries of the model, free parameters)`, or 0 if not finite."""
+        """Return `J` `(entries of the model, free parameters)` at the flat parameters `vector`.
+
+        A derivative that is not finite counts as 0.
+        """
         matrix = jax.jacfwd(lambda flat: ravel_pytree(build(unravel(flat)))[0])(vector)
         return jnp.where(jnp.isfinite(matrix), matrix, 0)
 

@@ -65,7 +65,11 @@ def _with_factors(model: Model) -> HasFactors:
 
 
 def _unrotated(model: Model | Rotated) -> tuple[Model, Any]:
-    """Return the checked model, and the rotation that came with it, or `None`."""
+    """Return the checked model, and the rotation that came with it, or `None`.
+
+    Both verbs begin with this, since they take either a plain model or the result of `oblique`,
+    which is `Rotated` and holds a model beside its rotation.
+    """
     if isinstance(model, Rotated) and not isinstance(model, Model):
         return checked_model(model.model), model.rotation
     return checked_model(model), None
@@ -99,7 +103,8 @@ def _transform(model: Model, rotation: Array | None, rows: Rows) -> Array:
     """Return the factors `(rows, ..., rank)` of each row, where `...` is any axes of components.
 
     `factors_of` takes a stack, which has exactly one leading axis. So the axes of the components
-    are merged into one for that call, and restored in its result.
+    are merged into one for that call, and restored in its result. The E-step is built only to size
+    the blocks.
     """
     missing = rows.may_have_missing
     components = merge_axes(stack(_with_factors(model)), len(_latent_shape(model)))
@@ -137,7 +142,12 @@ def reconstruct(model: Model | Rotated, z: Any, *, missing: bool = True) -> Arra
 
 @maps_rows
 def _reconstruct(model: Model, rotation: Array | None, rows: Rows) -> Array:
-    """Return `z @ matrices + mean`, `(rows, ..., d)`, for the flattened factors `z` in `rows`."""
+    """Return the rows `(rows, ..., d)` that some factors give, as `z @ matrices + mean`.
+
+    This is the program of `reconstruct`. `rows` holds the user's factors `z`, with a mixture's
+    components side by side. Any `rotation` has made those factors correlated, so the matrices undo
+    it first.
+    """
     mean, matrices = _with_factors(model).factor_map()
     if rotation is not None:
         # Undo the rotation R. The transpose of its inverse is inv(R @ R.T) @ R.
@@ -148,5 +158,8 @@ def _reconstruct(model: Model, rotation: Array | None, rows: Rows) -> Array:
 
 
 def _latent_shape(model: Model) -> tuple[int, ...]:
-    """Return the shape of one row's factors: any axes of components, and then the rank."""
+    """Return the shape of one row's factors: any axes of components, and then the rank.
+
+    The verbs check and reshape the factors by this. A model that has none is refused.
+    """
     return _with_factors(model).factor_map()[1].shape[:-1]

@@ -53,7 +53,11 @@ def covariance(model: Model, *, covariates: ArrayLike | None = None) -> Any:
 
 
 def _at_each_row(moment: Callable[[Model], Any], model: Model, covariates: ArrayLike | None) -> Any:
-    """Return `moment(model)`, or with covariates that at each row of them, on a leading axis."""
+    """Return `moment(model)`, or with covariates that at each row of them, on a leading axis.
+
+    `mean` and `covariance` share this step, which also checks the model and the covariates.
+    `moment` is `_mean` or `_covariance`.
+    """
     rows = rows_of_covariates(model := checked_model(model), covariates)
     return (
         moment(model) if rows is None else jax.vmap(lambda row: moment(model_at(model, row)))(rows)
@@ -65,6 +69,7 @@ def _mean(model: Model) -> Any:
     """Return the mean of each part of the data.
 
     The mean of an angle comes from the model as a complex number, and is turned back into an angle.
+    `mean_points` gives the one vector of all the parts, and `_spans` the slice of each.
     """
     vector = mean_points(model)
     return jax.tree.map(
@@ -76,7 +81,11 @@ def _mean(model: Model) -> Any:
 
 @program
 def _covariance(model: Model) -> Any:
-    """Return the covariance matrix, cut into a submatrix for each pair of parts."""
+    """Return the covariance matrix, cut into a submatrix for each pair of parts.
+
+    A model of one array gives just its matrix `(d, d)`, and a product a dict of dicts. Angles are
+    refused, as is a matrix that is too large.
+    """
     if any(support.values.domain == "angle" for support in jax.tree.leaves(model.data_support())):
         raise ValueError("angles have no covariance: take the marginal of the other columns")
     matrix, spans = model.covariance_matrix(), _spans(model)
@@ -97,7 +106,11 @@ def _spans(model: Model) -> Any:
 
 
 def _checked_moment(name: str, moment: Any) -> Any:
-    """Return `moment`, or raise if it holds NaN, by which a model says that it does not exist."""
+    """Return `moment`, or raise if it holds NaN, by which a model says that it does not exist.
+
+    A Student's t with few degrees of freedom has no mean or covariance. `name` says which was asked
+    for, in the error. A traced moment cannot be read, and keeps its NaN.
+    """
     if if_concrete(has_nan, moment):
         raise ValueError(f"the model has no {name}: its tails are too heavy (see df)")
     return moment

@@ -81,6 +81,7 @@ def read_emitted(model: Model, given: Block, missing: bool) -> Block:
     """Read the data of an HMM, and raise unless all its parts have the same sequences and lengths.
 
     The parts stay `Packed` if all came as lists. Otherwise all are returned as padded arrays.
+    `aligned` makes that check.
     """
     parts = read_unaligned(data_support(model, given, missing), given)
     aligned_parts = aligned(parts, "x")
@@ -115,7 +116,11 @@ def over_sequences(model: Model, parts: Block, work: Work) -> tuple[Any, Any]:
 
 
 def _with_all_axes(array: np.ndarray | Packed, support: Support, name: str) -> np.ndarray | Packed:
-    """Return the part called `name` as `(n, length, d)`, adding any axes that the user left out."""
+    """Return the part called `name` as `(n, length, d)`, adding any axes that the user left out.
+
+    A user may leave out the axis of columns, or that of rows for a single sequence, and `work`
+    needs both. The layout of the part's `support` adds them, and uses `name` in any error.
+    """
     is_whole = not isinstance(array, Packed) and array.ndim == 3
     return array if is_whole else layout_of(support).with_all_axes(array, name)
 
@@ -124,7 +129,8 @@ def load_emitted(model: Model, parts: Block, missing: bool, pad: bool = True) ->
     """Return the `Rows` of sequences that `read_emitted` has checked.
 
     They may since have been padded with missing values, so they are loaded as if gaps were allowed,
-    and are marked as complete afterwards if not `missing`. `pad` is as in `load_rows`.
+    and are marked as complete afterwards if not `missing`. `pad` also pads them to a standard size,
+    so that other data shares their compiled programs.
     """
     rows = load_rows(model, parts, pad=pad)
     return rows if missing else rows.as_complete()
@@ -136,7 +142,7 @@ def for_each_class(
     """Apply `function(e_step, block)` to all the data, and return its results and the scores.
 
     There is a result for each thing that has a class: each row of a mixture's data, or each
-    position of an HMM's.
+    position of an HMM's. `posterior` and `predict` classify their data by this.
     """
     if model.has_hidden_states:
         return for_each_state(model, read_emitted(model, given, missing), function, missing)
@@ -182,7 +188,11 @@ def for_each_entry(
 
 
 def _with_axes_of(part: AnyArray | Packed, filled: Any) -> Any:
-    """Return the results `filled` without an axis of columns, if the user's `part` had none."""
+    """Return the results `filled` without an axis of columns, if the user's `part` had none.
+
+    `for_each_entry` uses this to give each part back in the shape that it came in. A `Packed` part
+    has a list of results, and any other an array.
+    """
     if isinstance(part, Packed):
         return [sequence[:, 0] for sequence in filled] if part.pool.ndim == 1 else filled
     return rearranged(lambda array: array.reshape(part.shape), filled) if part.ndim < 3 else filled
@@ -206,7 +216,8 @@ def _draw(key: Array, group: Any, model: Model, rows: Rows) -> Any:
     """Return paths `(rows, length)` drawn from the posterior of the states, and the scores.
 
     Each block gets its own key, from the number of the `group` and its own number. Adding
-    `first_row` keeps the keys of different devices apart.
+    `first_row` keeps the keys of different devices apart. `draw_plan` sizes the blocks by the
+    memory that a row needs, up to the `capacity`, which is all the stored rows.
     """
     e_step: Any = model.lone_e_step(Form(missing=rows.may_have_missing))
     key = jax.random.fold_in(key, group)

@@ -100,7 +100,8 @@ def _covariates_and_length(
 ) -> tuple[Array | None, int | None]:
     """Return the validated covariates of `n` draws, or `None`; and the length of the sequences.
 
-    Covariates `(n, length, p)` give the length if the user did not.
+    Covariates `(n, length, p)` give the length if the user did not. `sample` needs a row of them
+    for each draw, and for each position, and this raises otherwise.
     """
     support = data_support(model, Block(None, covariates)).covariates
     if support is None:
@@ -121,7 +122,9 @@ def _draw_exactly(
     """Choose a capacity for `n` rows of `width` entries, call `_sample`, and cut its result to `n`.
 
     `wanted` holds the length of any sequences, and whether to return the classes too. The result is
-    the rows, and their components or states, or `None`.
+    the rows, and their components or states, or `None`. `most` bounds the rows of a block.
+    `with_padded_rows` pads any rows that the model itself holds, as a KDE does, so that their
+    number compiles nothing new.
     """
     # Draws depend on the size of a block, so its bound depends on `n` alone, traced or not.
     most = power_of_four(n)
@@ -138,7 +141,11 @@ def _draw_exactly(
 
 
 def _require_counts_in_range(supports: list[Support], values: Any) -> None:
-    """Raise if a drawn count is negative, which marks one that was too large for int32."""
+    """Raise if a drawn count is negative, which marks one that was too large for int32.
+
+    `values` holds the drawn parts, and `supports` one support for each. `sample` checks its result
+    by this. Traced counts cannot be read, and keep the mark.
+    """
     for support, part in zip(supports, jax.tree.leaves(values), strict=True):
         if support.values.kind == "count" and is_readable(part) and (in_place(part) < 0).any():
             raise ValueError(
@@ -148,12 +155,20 @@ def _require_counts_in_range(supports: list[Support], values: Any) -> None:
 
 
 def _most_total() -> int:
-    """Return the largest total that the working floats share out exactly, and that int32 holds."""
+    """Return the largest total that the working floats share out exactly, and that int32 holds.
+
+    A multinomial row's counts are drawn in floats and returned as int32, so `sample` refuses a
+    larger total.
+    """
     return min(largest_exact_integer(), np.iinfo(np.int32).max)
 
 
 def _is_total(totals: AnyArray) -> AnyArray:
-    """Return which of the integers or floats `totals` are whole, and from 0 to `_most_total()`."""
+    """Return which of the integers or floats `totals` are whole, and from 0 to `_most_total()`.
+
+    Only such a number can be shared out as the counts of a multinomial row. `_checked_totals`
+    refuses the others, or if they are traced makes them NaN.
+    """
     # Integers are compared as they are, since float32 would round 2**24 + 1 down to the limit.
     is_exact = totals.dtype.kind in "iu" and totals.dtype.itemsize >= 4
     totals = totals if is_exact else totals.astype(float)
@@ -239,7 +254,11 @@ def _sample(
         )
 
     def draw(block_covariates: Array | None, index: Array) -> Any:
-        """Draw the block with this `index`, and return its rows and their classes, or `None`."""
+        """Draw the block with this `index`, and return its rows and their classes, or `None`.
+
+        The sampler of an autoregression gives only a recipe for each position, which
+        `with_lags_unrolled` turns into values, in order.
+        """
         # The E-step takes the model as a stack of one, so every row comes from its entry 0.
         component = jnp.zeros(
             plan.size if block_covariates is None else len(block_covariates), jnp.int32

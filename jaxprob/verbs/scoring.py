@@ -72,7 +72,8 @@ def posterior(
 def _posterior(e_step: EStep, block: Block) -> tuple[Array, Array]:
     """Return the probabilities of the classes for a block of rows, and the rows' scores `(rows,)`.
 
-    The probabilities are `(rows, classes)`, or for an HMM `(rows, length, classes)`.
+    The probabilities are `(rows, classes)`, or for an HMM `(rows, length, classes)`. `posterior`
+    applies this to each block, with the model's `e_step`.
     """
     return e_step.classify(block)
 
@@ -97,7 +98,8 @@ def predict(
 def _likeliest(e_step: EStep, block: Block) -> tuple[Array, Array]:
     """Return the likeliest classes for a block of rows, and the rows' scores.
 
-    The classes are `(rows,)`, or for an HMM the likeliest paths `(rows, length)`.
+    The classes are `(rows,)`, or for an HMM the likeliest paths `(rows, length)`. `predict` applies
+    this to each block, with the model's `e_step`.
     """
     return e_step.likeliest_classes(block)
 
@@ -105,7 +107,8 @@ def _likeliest(e_step: EStep, block: Block) -> tuple[Array, Array]:
 def _may_be_unsound(scores: Array) -> bool:
     """Return whether any score is NaN or -inf. Scores that cannot be read, as under `jit`, pass.
 
-    Only their minimum is copied to the host, so sound scores stay on their device.
+    Only their minimum is copied to the host, so sound scores stay on their device. The checks call
+    this first, and read all the scores only if it is true.
     """
     return is_readable(scores) and not float(at_once(np.min, in_place(scores))) > -np.inf
 
@@ -125,7 +128,11 @@ def _checked_scores(scores: Array) -> Array:
 
 
 def warn_if_impossible(result: Any, scores: Array) -> Any:
-    """Return `result`, after a warning if any of the rows' `scores` `(n,)` is -inf. NaN raises."""
+    """Return `result`, after a warning if any of the rows' `scores` `(n,)` is -inf. NaN raises.
+
+    `result` is whatever a verb has inferred for those rows, which means nothing for an impossible
+    one.
+    """
     if _may_be_unsound(scores) and len(
         rows := np.flatnonzero(np.asarray(_checked_scores(scores)) == -np.inf)
     ):
@@ -139,7 +146,11 @@ def warn_if_impossible(result: Any, scores: Array) -> Any:
 
 
 def _checked_mixture(model: Model, caller: str) -> Model:
-    """Return the checked `model`, or raise in the name of `caller` if it has no classes."""
+    """Return the checked `model`, or raise in the name of `caller` if it has no classes.
+
+    `posterior` and `predict` begin with this, since only a mixture or an HMM has classes to infer.
+    `caller` is the verb's name.
+    """
     model = checked_model(model)
     if model.class_count() is None:
         raise ValueError(

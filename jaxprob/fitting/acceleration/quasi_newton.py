@@ -17,6 +17,10 @@ of the result takes one step of EM, and `_extrapolate` then chooses the model to
 - The *reach* of a trial is how far it lies beyond EM's step, in lengths of that step. The *radius*
   of the trust region bounds the reach.
 - On a long table, a `Spectrum` (`scoring.py`) gives the curvature that L-BFGS starts from.
+- The `tolerance` bounds the gain that may be left when the run stops, both for each unit of weight
+  (`relative`) and in nats for all the data.
+- A pass has *low precision* if it took a fast form of the E-step whose rounding is noticeable. The
+  driver forbids that form once a pass `needs_full_precision`.
 
 An `_Iterate` is the solver's state between passes, and holds the trial, a `_Pace` (whether the run
 is quick, with its last objective and gain), any spectrum with its age, and a `_Memory`. The memory
@@ -25,7 +29,8 @@ of L-BFGS, and the trial's reach and flags. `_Measures` compares the trial with 
 its `gradient`, the `move` between the two, and the `fall` of the gradient over that move. Its
 `products` are the inner products of those three, in that order, and of the model's rounding. Its
 `slope` is `gradient . move`, and its `bend` is `move . fall`. A `_Verdict` says whether the trial
-is kept, and whether it is *sound*: it adds no floored variance or empty component.
+is kept, and whether it is *sound*: it adds no empty component, and no variance on the *floor*, the
+least that an M-step allows. The `diagnostics` of a step count those two faults.
 """
 
 import functools
@@ -187,7 +192,10 @@ def accelerated(solver: Solver, tolerance: Tolerance, share: float = 0.0) -> Sol
         return begun._replace(start=begun.trial if share else None)
 
     def finalise(fit: Fit) -> Fit:
-        """Take the model out of the last `_Iterate`, and move it back by any `share`."""
+        """Take the model out of the last `_Iterate`, and move it back by any `share`.
+
+        The wrapped solver then finalises that model as it would its own.
+        """
         model = retreat(fit.model.trial, fit.model.start, share) if share else fit.model.trial
         return solver.finalise(fit._replace(model=model))
 
@@ -202,7 +210,8 @@ def accelerated(solver: Solver, tolerance: Tolerance, share: float = 0.0) -> Sol
 def _begin(start: Model, scoring: Scoring | None) -> _Iterate:
     """Return the first iterate, whose trial is `start` and whose memory is blank.
 
-    From the host it is all made in NumPy, so that nothing is compiled.
+    From the host it is all made in NumPy, so that nothing is compiled. `scoring` is the source of
+    spectra, which only a long table has. A model with too many entries goes without them.
     """
     size, dtype = sum(leaf.size for leaf in jax.tree.leaves(start)), working_dtype()
     scoring = scoring if scoring is not None and scoring.suits(size) else None
@@ -269,7 +278,8 @@ def _step(
 
     The result describes the best point, and not a trial that was dropped, so that the driver never
     sees such a fall and never ends on it. While the host knows the run to be quick, EM's step is
-    handed on as it is, and `_extrapolate` is not even compiled.
+    handed on as it is, and `_extrapolate` is not even compiled. Otherwise any spectrum is renewed
+    from `scoring` when it is due.
     """
     step = plain_step(now.trial, needs_full_precision)
     pace, scored = _next_pace(now, step, tolerance, now.scored is not None), now.scored
@@ -303,7 +313,7 @@ def _rescored(scoring: Scoring, last: _Scored, model: Model, step: Step, is_quic
 
     `step` is that of EM from `model`. Steps that are still quick do not count toward the period.
     `last` holds the spectrum in use and its age. The period is how many steps one must serve to
-    repay its cost.
+    repay its cost. `scoring` finds the new spectrum from a sample of the rows.
     """
     age = last.age + ~is_quick
     is_due = age > scoring.period(len(last.spectrum.shares))
@@ -323,7 +333,8 @@ def _next_pace(now: _Iterate, step: Step, tolerance: Tolerance, has_spectrum: bo
 
     It is quick while each gain is at most `QUICK_RATIO` times the last. A gain so small that it
     might be a plateau's ends that too, so that `_extrapolate` gets to estimate the gain that is
-    left. From the host this runs in NumPy. `has_spectrum` says that the data is a long table.
+    left. From the host this runs in NumPy. `has_spectrum` says that the data is a long table. The
+    last pace and the trial that was scored come from `now`.
     """
     last = on_host(now.pace)
     if not possibly(last.is_quick):
@@ -375,7 +386,11 @@ def _extrapolate(
 
     Returns the next trial, the best model so far, the new memory, and the gain that seems left, in
     nats. That gain is infinite unless `model` was a plain trial. So the tolerance is met only after
-    a step of EM, which puts the model on its floors and gives its diagnostics.
+    a step of EM, which puts the model on its floors and gives its diagnostics. `now` is the memory
+    from before this pass.
+
+    A run that `is_quick` goes on with plain trials. A fit that has a `spectrum` may *retry* a
+    dropped trial: EM's step from it is scored next, and the memory stays as it was.
     """
     flat, unravel = ravel_pytree(stack(model))
     following = ravel_pytree(step.following)[0]
@@ -433,7 +448,9 @@ def _measure_trial(
         noise = |eps * flat| + slack
         least_bend = noise * |move|
 
-    `as_vector` standardises a flat change at the trial, so all these share one measure.
+    `as_vector` standardises a flat change at the trial, so all these share one measure. `slack` is
+    the relative rounding of a pass, `noise` the length of a gradient that rounding alone could
+    give, and `least_bend` the bend that it could give. Later tests ignore anything smaller.
     """
     eps, size = jnp.finfo(flat.dtype).eps, len(flat)
     is_low_precision = jnp.asarray(step.is_low_precision) | old.is_low_precision
@@ -468,7 +485,8 @@ def _judge_trial(
 
     A plain trial is always kept. Any other must be sound, have a finite gradient, and lose nothing.
     Where the rounding of the objective hides the gain, the slopes at the two ends of the move still
-    show it, and their mean is taken: `gain = slope + bend / 2`.
+    show it, and their mean is taken: `gain = slope + bend / 2`. The memory `now` holds the best
+    point so far, and says whether the trial is plain.
     """
     old = now.best
     gain = (step.objective - old.objective) / step.weight
@@ -495,7 +513,9 @@ def _learn_curvature(now: _Memory, measures: _Measures) -> tuple[Curvature, Arra
     """Return the curvature after the move to the trial, and whether that move showed concavity.
 
     L-BFGS needs `move . fall > 0`, so it learns the pair only if `least_bend < bend < inf`. It
-    learns from a dropped trial as well as from a kept one.
+    learns from a dropped trial as well as from a kept one. `least_bend` is the bend that rounding
+    alone could give. The memory `now` holds the old pairs, and at its first point there is no move
+    to learn from.
     """
     is_concave = ~now.is_first & (measures.bend > measures.least_bend) & (measures.bend < jnp.inf)
     learnt = now.curvature.learn(measures.move, measures.fall, slice(len(now.best.model), None))
@@ -543,6 +563,8 @@ def _gain_left_by_curvature(gradient: Array, undamped: Array) -> tuple[Array, Ar
 
     The first term is the gain to the top of the quadratic that L-BFGS has learnt. The second allows
     for directions that it has not seen. `undamped` is the vector `H g - g`, from `_beyond_em`.
+    There `H` is the inverse curvature of L-BFGS. The run does not stop while the gain left exceeds
+    the tolerance.
     """
     size = len(gradient) // 2
     both = jnp.stack([gradient[size:], undamped[size:]])
@@ -555,7 +577,8 @@ def _gain_left_along_move(measures: _Measures, is_straight: Array) -> Array:
 
     Such a move was kept and showed no concavity, so L-BFGS knows nothing of this gain. A parabola
     has `slope**2 / (2 * bend)` left, and the largest bend that rounding could hide is taken for
-    that. If the objective is clearly convex along the move, the gain is infinite.
+    that. If the objective is clearly convex along the move, the gain is infinite. `_extrapolate`
+    adds this to its estimate, so that a run does not stop on a plateau.
     """
     slope, bend, least_bend = measures.slope, measures.bend, measures.least_bend
     gain = jnp.where(bend < -least_bend, jnp.inf, slope**2 / (2 * least_bend))
@@ -617,7 +640,9 @@ def _deserves_retry(now: _Memory, verdict: _Verdict, measures: _Measures) -> Arr
     """Return whether a dropped trial should get its own step of EM before it is given up.
 
     A trial that has fallen off a curved ridge may win back more than it lost. That step is expected
-    to gain `|gradient|**2 / 2`. A trial gets only one such chance.
+    to gain `|gradient|**2 / 2`. A trial gets only one such chance. `verdict.gain` is the trial's
+    own gain over the best point, and `now.is_retried` says that the trial is such a second step
+    already.
     """
     may_retry = ~verdict.is_kept & ~now.is_retried & verdict.is_sound
     return may_retry & (verdict.gain + measures.squared_gradient / 2 > 0)

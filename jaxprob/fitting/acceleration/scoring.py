@@ -77,7 +77,11 @@ class Scoring(NamedTuple):
 
     @classmethod
     def of(cls, data: Data) -> "Scoring | None":
-        """Return the `Scoring` of `data` if it is a table long enough to repay one, else `None`."""
+        """Return the `Scoring` of `data` if it is a table long enough to repay one, else `None`.
+
+        A table has no sequences, and is long from `_FEWEST_ROWS` rows. On fewer, further steps of
+        EM cost less than a spectrum does.
+        """
         return cls(data) if is_table(data.layouts) and data.known_size >= _FEWEST_ROWS else None
 
     def suits(self, entries: int) -> bool:
@@ -91,7 +95,10 @@ class Scoring(NamedTuple):
     def period(self, entries: int) -> int:
         """Return how many steps a spectrum serves, for a model with this many `entries`.
 
-        The formula estimates how many passes take twice as long as one call of `spectrum`.
+        The formula estimates how many passes take twice as long as one call of `spectrum`. A pass
+        costs in proportion to the `capacity`, which counts the rows with their padding, while a
+        spectrum reads only `_SAMPLE_ROWS` of them. So on more rows it is renewed more often, down
+        to every `_SHORTEST_PERIOD` steps.
         """
         rows = self.data.capacity
         return max(
@@ -100,7 +107,11 @@ class Scoring(NamedTuple):
         )
 
     def spectrum(self, model: Model, statistics: Statistics) -> Spectrum:
-        """Return the spectrum at `model`, whose pass over all the rows gave `statistics`."""
+        """Return the spectrum at `model`, whose pass over all the rows gave `statistics`.
+
+        The scatter of the pulls is summed over a sample from each chunk of the data, and is then
+        decomposed into its principal directions.
+        """
         return _spectrum(*self.data.sum(lambda rows: _scatter(model, statistics, rows)))
 
 
@@ -110,7 +121,9 @@ def _scatter(model: Model, statistics: Statistics, rows: Rows) -> tuple[Array, A
 
     The scatter `(2 * size, size)` is the sum of `weight * outer(pull, standardised pull)`, where
     each pull is a vector. `statistics` are those of all the rows under `model`. The sample is drawn
-    with replacement by a fixed hash, so it is the same at every call.
+    with replacement by a fixed hash, so it is the same at every call. The `Form` tells the E-step
+    whether values may be missing, and whether any covariates are whitened, as those of rows with a
+    `basis` are.
     """
     stacked = stack(model)
     e_step = stacked.block_e_step(Form(rows.may_have_missing, whitened=rows.basis is not None))
@@ -148,7 +161,9 @@ def _spectrum(products: Array, weight: Array) -> Spectrum:
 
     The lower half of `products / weight` is the second moment of the standardised pulls, and its
     eigenvalues are the shares. `products @ eigenvector / eigenvalue` has that eigenvector as its
-    lower half, and the same change in the model's own units as its upper half.
+    lower half, and the same change in the model's own units as its upper half. A direction whose
+    eigenvalue is only rounding gets zeros and a share of 1, which leaves EM's step along it
+    unchanged.
     """
     products = jnp.nan_to_num(products / weight, posinf=0, neginf=0)
     values, vectors = eigh(products[products.shape[1] :])

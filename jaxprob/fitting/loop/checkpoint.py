@@ -53,6 +53,7 @@ class Checkpoint:
     """
 
     def __init__(self, path: Path | None = None, identity: str = "") -> None:
+        """Begin with no stage and no states. The file is read only when the first stage begins."""
         self.path = path  # with `None`, nothing is read or saved
         self.identity = identity  # a digest of the fit's arguments and data
         self.due = 0.0  # the `time.monotonic()` from which the next write may be made
@@ -107,7 +108,8 @@ class Checkpoint:
     ) -> _State:
         """Run one loop from its saved state, if it has one, and record the state after each turn.
 
-        The file names each leaf of the state by `prefix` and the leaf's index.
+        The file names each leaf of the state by `prefix` and the leaf's index. The prefix is the
+        number of the stage, followed by `inner` for an inner loop.
         """
         leaves, structure = jax.tree.flatten(state)
         names = [f"{prefix}{place}" for place in range(len(leaves))]
@@ -131,7 +133,10 @@ class Checkpoint:
         return repeat(saving, state, goes_on)
 
     def _read(self, path: Path) -> dict[str, Any]:
-        """Return the file's arrays. Raise if another version or another fit wrote it."""
+        """Return the arrays of the saved states, by name, for a fit that resumes from `path`.
+
+        The first stage calls this. A file that another version or another fit wrote is refused.
+        """
         header, arrays = read_archive(path, _FORMAT)
         if header.get("version") != _VERSION:
             raise ValueError(
@@ -143,7 +148,11 @@ class Checkpoint:
         return arrays
 
     def _another_fit_error(self) -> ValueError:
-        """Return the error for a file whose identity or shapes are not those of this fit."""
+        """Return the error for a file whose identity or shapes are not those of this fit.
+
+        Resuming from such a file would give a wrong answer, so `_read` and `_saved_loop` raise
+        this.
+        """
         return ValueError(
             f"{self.path} is the checkpoint of another fit: its key, family, data or options "
             "differ; delete it, or choose another path"

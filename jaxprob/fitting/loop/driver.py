@@ -13,6 +13,11 @@ A `Solver` (`protocol/results/solver.py`) has `init`, which makes the first iter
 iterate into the user's model. A solver `is_small` if a step is so short that a burst should hold
 many. A `Run` is one restart so far: its iterate, the `state` of its stopping rule, and its
 `history` of objectives. `Best` holds the best finished run, and counts the restarts.
+
+`Settings` (`fitting/options.py`) holds the checked options: the tolerance, `max_steps`, the number
+of `restarts`, the length of the `history`, and whether to `accelerate`, which extrapolates the
+steps of EM. A progress bar or a `Checkpoint`, which saves the state to a file, `needs_host`. Data
+is `Rows` in memory, or a stream of chunks.
 """
 
 import contextlib
@@ -66,7 +71,11 @@ StepFunction = Callable[[Any, Any], Step]
 
 
 def is_one_program(data: Data, settings: Settings) -> TypeGuard[Rows]:
-    """Return whether the whole fit goes into the caller's trace. If not, the host runs it."""
+    """Return whether the whole fit goes into the caller's trace. If not, the host runs it.
+
+    One program needs a trace under way, rows in memory, and settings that never need Python between
+    the steps.
+    """
     return is_tracing() and isinstance(data, Rows) and not settings.needs_host
 
 
@@ -91,7 +100,9 @@ def run(solver: Solver, settings: Settings, checkpoint: Checkpoint | None = None
 def best_run(solver: Solver, settings: Settings, checkpoint: Checkpoint | None = None) -> Best:
     """Run each restart of `solver` to its end, and return the best with its last state.
 
-    Restarts run in turn, so that each takes only the steps that it needs.
+    Restarts run in turn, so that each takes only the steps that it needs. A run with fewer
+    collapsed or empty components is the better, and otherwise the one of higher objective. Any
+    `checkpoint` saves the state as the runs go, and resumes from it.
     """
     checkpoint, none = checkpoint or Checkpoint(), np.int32(0)
     has_one_start = solver.has_one_start or not settings.has_restarts
@@ -154,7 +165,9 @@ def _take_step(
     """Score `iterate` in one pass, and return the next iterate and the next state.
 
     If the run ends here, the iterate that was scored is returned, so that it matches the reported
-    objective. Only the scalar figures of the step are fetched to the host.
+    objective. Only the scalar figures of the step are fetched to the host. The stopping rule,
+    `state.advance`, ends the run once its gains are within `tol`, or after `max_steps`. Near that
+    end it asks `step` for a pass with negligible rounding.
     """
     now = step(iterate, state.needs_full_precision(max_steps))
     with np.errstate(invalid="ignore", over="ignore"):
@@ -201,7 +214,11 @@ def _solve_traced(make: Callable[[Rows], Solver], rows: Rows, settings: Settings
 
 
 def unless_invalid(fit: Fit, rows: Rows) -> Fit:
-    """Return `fit`, or NaN and `INVALID_INPUT` if `rows` are traced and turn out to be invalid."""
+    """Return `fit`, or NaN and `INVALID_INPUT` if `rows` are traced and turn out to be invalid.
+
+    A trace cannot raise on bad data, so traced rows carry the flag `is_valid`. Concrete rows have
+    been checked already, and have `None` there.
+    """
     if rows.is_valid is None:
         return fit
     model, total, history = rows.unless_invalid((fit.model, fit.log_likelihood, fit.history))
@@ -220,7 +237,8 @@ def _run_to_end(
     """Return `run` once it has ended.
 
     A trace takes all the steps in one loop. The host takes them in bursts, after each of which it
-    updates the progress `bar` and may save the `checkpoint`.
+    updates the progress `bar` and may save the `checkpoint`. `limits` holds the tolerance, the most
+    steps of the run, and the most of one burst.
     """
     if is_tracing():
         limits = settings.tolerance, settings.max_steps, settings.max_steps + 1
@@ -245,6 +263,7 @@ def _is_off_host(step: StepFunction) -> bool:
     """Return whether the rows bound to `step` lie on a device that the host must wait for.
 
     If so, even long steps go in bursts, since the device stands idle while the host reads a result.
+    A GPU is such a device. `step` is a `Partial`, so the rows are among its leaves.
     """
     bound = jax.tree.leaves(step, lambda node: isinstance(node, Rows))
     return any(isinstance(leaf, Rows) and leaf.is_off_host for leaf in bound)

@@ -9,6 +9,10 @@ the log-density of the model's own priors, less the cost of any `Shrinkage`
 that `needs_full_precision` may not take a faster form of the E-step whose rounding is noticeable. A
 `Step` tells the driver the objective of a model, and the model that follows it. The coefficients of
 a model that is `LinearInCovariates` may be refitted by a step of Newton's, which can overshoot.
+Data with covariates has a `basis`: the whitened coordinates that the fit works in, with the
+`radius` within which all its rows lie there. A `Shrinkage` is a prior of *imaginary rows*, which
+keeps components from collapsing. `Diagnostics` count a model's empty components and its variances
+at their lower bound.
 """
 
 from collections.abc import Callable
@@ -41,7 +45,12 @@ _SETTLED_REACH = 0.25
 def em_solver(
     init: Callable[[Any], Model], data: Data, hard: Hard = SOFT, shrinkage: Shrinkage | None = None
 ) -> Solver:
-    """Return EM from the models that `init` gives, under the prior `shrinkage` if there is one."""
+    """Return EM from the models that `init` gives, under the prior `shrinkage` if there is one.
+
+    `init` takes the number of a restart. On data that `is_small`, the driver takes many steps in
+    one compiled call. Only soft EM can be accelerated, and on a long table `scoring` gives the
+    acceleration its curvature.
+    """
 
     def finalise(fit: Fit) -> Fit:
         """Give a hard fit the ordinary log-likelihood of its model. A soft fit has that already."""
@@ -69,7 +78,9 @@ def em_step(
 ) -> Step:
     """Score `model` in one pass over `data`, and find the model that follows it.
 
-    Data with covariates has a `basis`. Its M-step may be one of Newton's, and so is `safeguarded`.
+    The M-step of a model with covariates may be one of Newton's, so it is `safeguarded`: shortened
+    until it is sure to gain. The `Step` also says whether any chunk of the data took the less
+    precise form.
     """
     statistics, low_precision_chunks = data.sum(
         lambda rows: expect(model, rows, hard, needs_full_precision)
@@ -102,7 +113,11 @@ def safeguarded(following: M, model: M, basis: Basis) -> tuple[M, Array]:
     reaches = []
 
     def cut(new: LinearInCovariates, old: LinearInCovariates) -> LinearInCovariates:
-        """Shorten one inner model's step, and note the most that all of it moves a prediction."""
+        """Shorten one inner model's step from `old` to `new`, and note its reach.
+
+        The reach is the most that the whole step moves a linear predictor, for any row within the
+        `radius`. A step is long if that exceeds `_SETTLED_REACH`.
+        """
         new, reach = new.with_safe_step(old, basis.radius)
         reaches.append(reach)
         return new
@@ -128,6 +143,9 @@ def maximise(model: Model, statistics: Statistics, shrinkage: Shrinkage | None =
     Any `shrinkage` adds its imaginary rows for this step alone, so the next model holds no prior.
     The weight is that of the rows, unless the model measures its data by the positions of
     sequences.
+
+    The result holds the next model and its diagnostics, and then the objective of `model` itself,
+    that weight, and the cost of the shrinkage in nats.
     """
     shrunk, cost = (model, 0.0) if shrinkage is None else under_shrinkage(model, shrinkage)
     following, diagnostics = stack(shrunk).block_m_step(statistics.sums)

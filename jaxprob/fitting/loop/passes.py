@@ -14,7 +14,9 @@ A *stack* holds several models along the first axis of each array, and all of th
 `model.lone_e_step(form, hard)` builds the E-step of one model, as a stack of one. `hard` says what
 it maximises over in place of summing. Its `infer` gives the *scores* `(k, rows)` of a block, which
 are log-densities, and what is `hidden` behind them. `Statistics` holds a log-likelihood, the weight
-of the rows, and the `sums` that an M-step takes.
+of the rows, and the `sums` that an M-step takes. A form also says whether values may be `missing`,
+and whether the covariates are `whitened`, as those of rows with a `basis` are. Traced rows learn
+only at run time whether they have missing values, from their flag `traced_missing`.
 """
 
 from collections.abc import Callable
@@ -141,7 +143,11 @@ def _cancellation(model: HasEStep, form: Form, hard: Hard) -> Array | None:
 
 @adds_rows
 def _statistics(model: HasEStep, rows: Rows, hard: Hard, form: Form) -> Statistics:
-    """Return the statistics of `rows` under one model, by that `form` of its E-step."""
+    """Return the statistics of `rows` under one model, by that `form` of its E-step.
+
+    `expect` calls this program once it has chosen the form. The model is a stack of one, so its
+    log-likelihood is the only entry.
+    """
     totals = statistics_of_stack(model.lone_e_step(form, hard), rows, form)
     return Statistics(totals.log_likelihood[0], totals.weight, totals.sums)
 
@@ -150,6 +156,7 @@ def statistics_of_stack(e_step: EStep, rows: Rows, form: Form) -> Statistics:
     """Sum an E-step of that `form` over `rows`, all of which every model of its stack sees.
 
     The log-likelihood has an entry for each model. This must be called inside a program.
+    `e_step.finish` turns the totals over the blocks into the sums that the M-step takes.
     """
 
     def of_block(block: Block) -> Statistics:
@@ -176,7 +183,11 @@ def statistics_of_stack(e_step: EStep, rows: Rows, form: Form) -> Statistics:
 def _each_row(
     model: HasEStep, rows: Rows, function: Callable[[EStep, Block], Any], form: Form
 ) -> Any:
-    """Return `function(e_step, block)` for all the blocks, joined, in that `form` of the E-step."""
+    """Return `function(e_step, block)` for all the blocks, joined, in that `form` of the E-step.
+
+    `for_each_row` calls this program once it has chosen the form. The E-step says how many rows a
+    block should have.
+    """
     e_step = model.lone_e_step(form, SOFT)
     size = e_step.block_rows(rows.width)
     return rows.map(lambda block, _: function(e_step, block), size, form.missing)

@@ -11,7 +11,9 @@ objective, the highest objective so far (its *record*), and its `diagnostics`, w
 floored variances and the empty components. A restart `is_finishing` once the end is so near that
 every further pass needs full precision. A `Run` adds the solver's *iterate*, such as a model, and
 the history of the objective. `Best` holds the best finished run, the number of restarts, and how
-many of them reached its optimum. A `Step` is what the solver reports of one pass.
+many of them reached its optimum. A `Step` is what the solver reports of one pass. A `Tolerance`
+bounds the gain that may be left at the end: by `relative`, or `tol`, for each unit of weight, and
+also in nats for all the data.
 """
 
 from typing import Any, NamedTuple
@@ -71,7 +73,8 @@ class SolverState(NamedTuple):
     def needs_full_precision(self, max_steps: Integer) -> Flag:
         """Return whether the next pass must have full precision.
 
-        The last step needs it, as do the test of convergence and the likelihood that is returned.
+        The last of a run's `max_steps` needs it, as do the test of convergence and the likelihood
+        that is returned.
         """
         return self.is_finishing | (self.steps >= max_steps - 1)
 
@@ -172,7 +175,9 @@ class Best(NamedTuple):
         """Return the best of these restarts and `new`, which has just ended.
 
         The count of restarts at the best grows by one if `new` matches the old best, and goes back
-        to 1 if `new` is a better and different optimum.
+        to 1 if `new` is a better and different optimum. Two runs match if they have as many floored
+        variances and empty components, and their objectives differ by no more than a fixed multiple
+        of the tolerance `tol`.
         """
         is_first = self.restarts == 0
         with np.errstate(invalid="ignore", over="ignore"):
@@ -186,6 +191,7 @@ class Best(NamedTuple):
         """Return a `Fit` that holds the solver's iterate as its model.
 
         Its history leaves out the objective of the start, and the last objective fills the rest.
+        The driver hands this to `Solver.finalise`, which turns the iterate into the user's model.
         """
         xp, (iterate, state, history) = namespace(), self.run
         history = xp.where(xp.arange(len(history) - 1) < state.steps, history[1:], state.objective)

@@ -22,6 +22,10 @@ def compile_last_stage(search: Search) -> None:
 
     The pipeline calls this only when it has just had to compile the first start, and so expects to
     find none of its programs in a cache. A stream would be read once more, and so is left alone.
+
+    Nothing is done under a trace, on one core, for rows that are split among devices (`shards`), or
+    if the steps will run in one compiled loop (`loops_steps`). The E-step is compiled for the fit's
+    own choice of `hard` or soft EM.
     """
     problem, model = search.problem, search.first_start
     if is_tracing() or visible_core_count() == 1 or not isinstance(problem.data, Rows):

@@ -118,7 +118,9 @@ class Budget:
 
         It is over if it has stopped gaining, if it has used up its work and its last round gained
         nothing, or in any case at `_OVERDRAFT` times that work. The first two wait for a least
-        number of runs. A search that `is_brief` ends as soon as it has made that many.
+        number of runs. A search that `is_brief` ends as soon as it has made that many. `settings`
+        gives that flag, which `select` sets for a candidate that deserves only one race, and the
+        `effort`.
         """
         effort, runs = settings.effort, standings.runs
         has_stopped_gaining = self._has_stopped_gaining(standings, effort)
@@ -134,7 +136,8 @@ class Budget:
         """Return whether enough runs in a row have failed to beat the leader.
 
         A third as many will do if several fresh starts reached the leader. If the problem is also
-        easy, none are needed.
+        easy, none are needed. The usual number, the patience, grows with the components and with
+        the `effort`.
         """
         patience = effort * (_PATIENCE + _PATIENCE_FOR_A_COMPONENT * self.components)
         is_confirmed = standings.best.fresh_runs[0] >= min(_CONFIRMING_STARTS, self.race_size)
@@ -149,6 +152,11 @@ def budget_for(
 
     `start` is any model of the family. It has `slots` for its `components`, of which `select` may
     have added some, and `columns` is the number of features of a row.
+
+    The affordable steps are the allowed work over that of one step, or on large data the worth of a
+    few full passes. More of them allow larger races. The lanes are bounded by the memory of a pass,
+    which grows with the `capacity` (the rows with their padding) and their `width`. `density` is
+    the share of the entries that sparse rows store.
     """
     entries = count_entries(start)
     work_of_a_row = entries * min(_WORK_FOR_A_SPARSE_ENTRY * rows.density, 1)

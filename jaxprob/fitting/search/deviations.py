@@ -52,7 +52,11 @@ def typical_squares(parts: list[Any], members: Any, are_independent: list[bool])
     weights = members.sum(0)
 
     def of_part(x: Array, is_independent: bool) -> Array:
-        """Return the result for one part. Sequences get the variances of all their positions."""
+        """Return the result for one part. Sequences get the variances of all their positions.
+
+        Each column gets its typical squared deviation within the groups. If the columns are
+        independent, each group then keeps only its best share of that.
+        """
         if x.ndim > 2:
             variances = jnp.nan_to_num(jnp.nanvar(x.reshape(-1, x.shape[-1]), 0))
             return jnp.tile(variances, (len(members), 1))
@@ -76,7 +80,8 @@ def _typical_in_groups(x: Array, weights: Array, members: Array, group: Array) -
     constant within every group takes its deviations from the mean of all the rows.
 
     `x` `(rows, d)` has `weights` `(rows,)`. `group` `(rows,)` names each row's group, and `members`
-    `(slots, rows)` holds the row's weight there.
+    `(slots, rows)` holds the row's weight there. The deviations are divided by a `unit` of about
+    their size, so that their fourth powers stay within range.
     """
     overall, within = x - group_means(x, weights[None]), x - group_means(x, members)[group]
     unit = unit_of(column_means(abs(overall), weights))[None]

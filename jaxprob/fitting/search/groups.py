@@ -9,7 +9,8 @@ to start narrow components again. `Groups` holds the family, the sample, and as 
 rows with their features. A *start* is the first model of a run of EM. A *fresh* one has groups from
 k-means, and a *move* makes new groups from those of a fitted model, by dropping one and splitting
 another. Each of the two kinds is numbered through the search, and a start's `number` sets its
-random choices.
+random choices. The `form` of the E-step says whether values may be missing, and whether any
+covariates are whitened, as those of data with a `basis` are.
 """
 
 import jax
@@ -42,7 +43,10 @@ class Groups:
     """A family, with the sample of `data` that its starts are made from."""
 
     def __init__(self, key: Array, family: HasGroups, sample: Sample, data: Data) -> None:
-        """Find the features of the `sample`, and the form of E-step that suits `data`."""
+        """Find the features of the `sample`, and the form of E-step that suits `data`.
+
+        Every start of a search reuses these. The features are what k-means sees of each row.
+        """
         self.key, self.family, self.sample, self.data = key, family, sample, data
         self.words = key_words(key)  # the key in a form that NumPy can draw from too
         self.rows = family.groupable_rows(sample)  # whatever has a class, with its features
@@ -78,15 +82,27 @@ class Groups:
         return are_apart & (kept >= _CLEAR_CUT_OVERLAP * own.sum(-1)).all()
 
     def fresh(self, number: Integer) -> Array:
-        """Return the members `(1, slots, rows)` of the fresh start with that number."""
+        """Return the members `(1, slots, rows)` of the fresh start with that number.
+
+        k-means finds the groups in the rows' features. `words` is the key, in a form that NumPy can
+        draw from too.
+        """
         return self.rows.for_restart(number).groups(self.words, self.k, self.slots)
 
     def moved(self, members: Array, number: Integer) -> tuple[Array, Array]:
-        """Return `members` after the move with that number, and which groups it leaves alone."""
+        """Return `members` after the move with that number, and which groups it leaves alone.
+
+        `regrouped` drops some group and splits another, by the rows' features and the key in
+        `words`. The flags are `(slots,)`, and `start_beside` keeps the components that they mark.
+        """
         return regrouped(self.words, self.rows, members, self.k, number)
 
     def fresh_start(self, number: Integer) -> Model:
-        """Return the fresh start with that number."""
+        """Return the fresh start with that number.
+
+        `fresh` finds its groups by k-means, and `start` makes a component from each. The search
+        calls this for each run that does not come from a move.
+        """
         return self.start(self.fresh(number), number)
 
     def start(self, members: Array, number: Integer, values: Values = None) -> Model:
@@ -115,7 +131,7 @@ class Groups:
 
         These are the groups of a fitted `model`, from which a move begins. `sample` may give other
         values for the same rows, such as the true ones where the search has spread rounded values
-        out.
+        out. `places` picks an HMM's sampled positions out of the block's sequences.
         """
         known = (sample or self.sample).block, self.rows.sample.weights, self.rows.places
         return _members(model, *known, self.form, self.slots)
@@ -129,7 +145,8 @@ def _members(
 
     For sequences, `places` picks the sampled positions from among all those of the block. A last
     class of noise is left out. A large block takes the expanded form of the E-step if that gives a
-    few digits, and otherwise the direct `form`.
+    few digits, and otherwise the direct `form`. The expanded form multiplies squares out, which is
+    faster but rounds more.
     """
 
     def classified(e_step: EStep, _: Form) -> Array:
@@ -151,7 +168,9 @@ def with_components(model: Model, other: Model, flags: AnyArray) -> Model:
     """Return `model`, with the components that `flags` `(slots,)` marks taken from `other`.
 
     The weights or transitions stay those of `model`. A wrapper with no axis of components hands the
-    work on to the model inside it.
+    work on to the model inside it. A move keeps the components that it left alone in this way, and
+    `select` swaps in wider ones. The components are the one field of the model that is a
+    `Submodel`.
     """
     (field,) = (field for field in model.declared_fields() if isinstance(field.domain, Submodel))
     theirs = values_of(other)[field.name]

@@ -17,12 +17,16 @@ say (`EStep.tempered`).
 - The *objective* of a run pays a share of the cost of the search's prior (`fitting/shrinkage.py`),
   and its *merit* pays all of it. The `record` is the best merit so far.
 - A run's *pace* is about the gain of a recent step, and it has *settled* once that is within the
-  tolerance. The run *is quick* while its gains have fallen fast all along.
+  tolerance, which is `tol` times the `weight` of the data. The run *is quick* while its gains have
+  fallen fast all along.
 - A run's *faults* are its empty components and its variances on the *floor*, the least allowed.
-- A `Course` holds the data and the `Rules`: the prior, the tolerance, the most steps, and the
-  `slack`, which is how many nats behind the record a run may hope to end and still go on.
+- A `Course` holds the data and the `Rules`: the prior (`shrinkage`), the tolerance, the most steps,
+  and the `slack`, which is how many nats behind the record a run may hope to end and still go on.
 - The *direct* form of an E-step subtracts the means first. The *expanded* form is faster, but
   magnifies rounding by a factor, its *cancellation* (`fitting/loop/passes.py`).
+- `hard` says what the E-step maximises over in place of summing, and is `SOFT` for EM proper.
+- Data with covariates has a `basis`, which whitens and bounds them, and other data has `None`. A
+  Newton step on their coefficients is *safeguarded*: shortened until it is sure to gain.
 """
 
 from functools import partial
@@ -150,6 +154,9 @@ def after_burst(lanes: Runs, course: Course, record: Number) -> Runs:
     """Step the `lanes` that are due, until each has finished its burst or has stopped.
 
     A run stops when it has settled, or has no hope of coming near the best merit so far, `record`.
+
+    The whole burst is one compiled call if the rows are so few that a call costs as much as a pass
+    (`is_small`), or if they lie on a device that the host must wait for (`is_off_host`).
     """
     data = course.data
     # A long step on a CPU is taken from the host, so that each core gets a portion of the rows.
@@ -158,7 +165,11 @@ def after_burst(lanes: Runs, course: Course, record: Number) -> Runs:
 
 
 def _burst(lanes: Runs, course: Course, record: Number) -> Runs:
-    """Step all the `lanes` together for as long as any of them is due."""
+    """Step all the `lanes` together for as long as any of them is due.
+
+    `after_burst` runs this loop from the host, or compiles it whole. A lane that is no longer due
+    stays as it is while the others step. `record` is the best merit so far.
+    """
     return repeat(partial(_step, course, record), lanes, lambda now: on_host(now.is_due).any())
 
 
@@ -166,7 +177,12 @@ _compiled_burst = program(_burst)
 
 
 def _step(course: Course, record: Number, lanes: Runs) -> Runs:
-    """Score the trials of all `lanes` in one pass over the data, and move each run on."""
+    """Score the trials of all `lanes` in one pass over the data, and move each run on.
+
+    This is one turn of a burst. `_expect` takes the E-step on each chunk, and `_moved_on` takes the
+    M-steps, chooses the next trials, and stops the runs that have settled or cannot come near the
+    `record`.
+    """
     data, rules = course
     statistics = data.sum(lambda rows: _expect(lanes, rows, rules.hard, rules.anneals))
     return _moved_on(lanes, statistics, rules, data.basis, record)
@@ -178,6 +194,9 @@ def _expect(lanes: Runs, rows: Rows, hard: Hard, anneals: bool) -> Statistics:
 
     The log-likelihood has an entry for each lane. The first axis of each sum holds the lanes one
     after another. If the search `anneals`, each lane is tempered as its count of steps says.
+
+    Traced rows learn only at run time whether any value is missing, from `traced_missing`. If one
+    is, they take the direct form for gaps.
     """
     has_missing = rows.may_have_missing and rows.traced_missing is None
     direct = Form(has_missing, whitened=rows.basis is not None, lanes=len(lanes.steps))
@@ -196,7 +215,11 @@ def _expect(lanes: Runs, rows: Rows, hard: Hard, anneals: bool) -> Statistics:
         return statistics(prepared(form), form)
 
     def in_fastest_form() -> Statistics:
-        """Take the expanded form where it pays and is accurate enough, and else the direct one."""
+        """Take the expanded form where it pays and is accurate enough, and else the direct one.
+
+        Expanding pays on large data, and on a table of more than a few columns if there are several
+        lanes. The form is accurate enough if its rounding hides no lane's gain.
+        """
         # A few short sequences spend their time in recursions, which expanding does not speed.
         # On a small, narrow table it saves less time than it takes to compile.
         is_wide_table = is_table(rows.layouts) and rows.width > _NARROW_TABLE
@@ -215,7 +238,7 @@ def _allowed_cancellation(lanes: Runs) -> Array:
 
     It is the least `pace / (_PACE_TO_ROUNDING * eps * weight)` of the lanes that are due, kept
     between `NEGLIGIBLE_CANCELLATION` and `ROUGH_CANCELLATION`. `_expect` takes the expanded form up
-    to this factor.
+    to this factor. `eps * weight` is about the rounding of a direct pass, in nats.
     """
     rounding = _PACE_TO_ROUNDING * jnp.finfo(lanes.pace.dtype).eps * lanes.weight
     allowed = (lanes.pace / rounding).min(initial=ROUGH_CANCELLATION, where=lanes.is_due)
@@ -247,7 +270,10 @@ def _moved_on(
     count = len(lanes.steps)
 
     def of_lane(run: Runs, log_likelihood: Array, sums: Any) -> Runs:
-        """Judge one run's trial, choose its next trial, and decide whether it stops."""
+        """Judge one run's trial, choose its next trial, and decide whether it stops.
+
+        `log_likelihood` and `sums` are this lane's own statistics, under its trial.
+        """
         judged, is_kept = _judged(
             run, Statistics(log_likelihood, totals.weight, sums), rules, basis
         )
@@ -267,9 +293,14 @@ def _moved_on(
 def _judged(
     run: Runs, statistics: Statistics, rules: Rules, basis: Basis | None
 ) -> tuple[Runs, Array]:
-    """Take the M-step from the `statistics` of the run's trial, and keep it if that trial gained.
+    """Take the M-step from the `statistics` of the run's trial, and decide whether to keep it.
 
-    Returns the run with its new pace, and whether the trial was kept.
+    A plain trial, which has no momentum, is always kept. Any other is dropped if it lowers the
+    objective or adds a fault, and the run then keeps its old model. The M-step is safeguarded first
+    if the data has covariates, and so a `basis`.
+
+    Returns the run and whether the trial was kept. Either way the run has one more step, a new
+    pace, and the `weight` of the data, which its tolerance is multiplied by.
     """
     following, diagnostics, objective, weight, cost = maximise(
         run.trial, statistics, rules.shrinkage
@@ -302,7 +333,9 @@ def _with_next_trial(run: Runs, before: Runs, is_kept: Array, rules: Rules) -> R
         trial = model + m / (m + 3) * (model - before.model)
 
     `before` is the run before this step, and `m` is its new momentum. That begins to count once the
-    gains stop falling quickly, and goes back to 0 unless the last trial `is_kept`.
+    gains stop falling quickly, and goes back to 0 unless the last trial `is_kept`. Hard EM, and a
+    search that may not `accelerate`, take the model itself as the next trial. `moved_by` keeps a
+    trial within the model's constraints.
     """
     if not (rules.accelerate and rules.hard == SOFT):
         return run._replace(trial=run.model)
@@ -317,7 +350,9 @@ def _with_stopping_flags(run: Runs, rules: Rules, record: Number) -> Runs:
     """Stop the run if it has settled, has failed, or cannot hope to come near the `record`.
 
     It also stops at its most steps. A run that goes on stays due until its steps are a multiple of
-    `BURST`.
+    `BURST`. The run has no hope if `HOPEFUL_STEPS` more steps at its pace would leave it over the
+    slack behind. One that is just short of the record settles sooner, since it is only finding that
+    optimum again.
     """
     behind, tol = record - run.merit, rules.tol * run.weight
     is_at_record = (behind > 0) & (behind < HOPEFUL_STEPS * tol)

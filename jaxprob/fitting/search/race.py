@@ -50,7 +50,11 @@ def race(runs: Runs, course: Course, lanes: int, record: Number, checkpoint: Che
     """
 
     def take_turn(now: _Race) -> _Race:
-        """Take one burst in the lanes, and compare the runs if none is still due."""
+        """Take one burst in the lanes, and compare the runs if none is still due.
+
+        `now` is the race so far. A comparison updates the record, drops the runs that lag, and
+        makes the others due again.
+        """
         runs = _after_turn(now.runs, course, lanes, now.record)
         if certainly(runs.is_due.any()):
             return now._replace(runs=runs)

@@ -81,6 +81,9 @@ def release(search: Search, finalists: Finalists) -> Fit:
 
     Either way its model has the fields of that prior. They are zeros if it was not needed.
     The two runs are turns of one loop, so that a trace compiles EM once for both.
+
+    A run is sound if it is finite, puts no more variances on the floor than the winner had, and
+    leaves each component most of its rows. A fit that keeps the prior has the status `WEAK_PRIOR`.
     """
     winner, runner_up, is_tied = finalists
 
@@ -96,7 +99,8 @@ def release(search: Search, finalists: Finalists) -> Fit:
 
         The first turn runs plain EM from the winner. If that was sound, the second tries the
         runner-up, which replaces it if it is sound, clearly higher, and has no tinier component.
-        Otherwise the second runs the winner again, under the prior that it would keep.
+        Otherwise the second runs the winner again, under the prior that it would keep. `now` is the
+        state before this run.
         """
         is_first, start = now.runs == 0, select(now.is_released, runner_up, winner)
         was_floored = (
@@ -143,7 +147,9 @@ def _run(
     """Run EM on all the rows from `start`: plainly, or under the prior that `winner` would keep.
 
     `was_floored` says that the plain run ended on the floor, so that this prior needs one more
-    imaginary row, which gives a spread to the directions that have none.
+    imaginary row, which gives a spread to the directions that have none. `kept_shrinkage` makes
+    that prior from the search's, with each covariance of `winner` as its own target. `scale`
+    converts its rows to the weight of one row of all the data.
     """
     shrinkage = None
     # In a trace both runs are one program, so there a plain run has a prior of no rows.
@@ -173,7 +179,8 @@ def _members(search: Search, model: Model) -> AnyArray:
 def _fewest_rows(search: Search, outcome: _Outcome) -> AnyArray:
     """Return about how many typical rows the smallest component of an `outcome` has.
 
-    A tiny component gains by chance, so `release` refuses a runner-up that wins by one.
+    A tiny component gains by chance, so `release` refuses a runner-up that wins by one. The members
+    are in the sample's own weights, of which 1 stands for a weight of `unit` in the data.
     """
     assert search.groups is not None
     sizes = outcome.members[0, : search.groups.k].sum(-1)
@@ -187,7 +194,8 @@ def _typical_squares(
 
     Each part that has means of its own gets `(slots, d)`: how far a new row may lie from each
     component of `winner`, squared (`deviations.py`). Any other part gets `None`. `shrinkage` is the
-    search's prior, which shows the parts whose columns are independent.
+    search's prior, which shows the parts whose columns are independent. The kept prior gives each
+    component one imaginary row with these deviations, if the plain run ended on the floor.
     """
     parts, slots = part_models(winner), search.problem.family.group_counts[1]
     has_means = [
@@ -217,6 +225,8 @@ def _keeps_rows(members: AnyArray, reference: AnyArray) -> Flag:
     """Return whether each component still has most of the rows that it has in `reference`.
 
     Both arguments are members `(1, slots, rows)`. A component that is empty in `reference` passes.
+    Most means the share `_LEAST_OVERLAP` of their weight. `release` takes a loss of rows as a sign
+    that the component has collapsed without the prior.
     """
     shared, sizes = namespace().minimum(members, reference).sum(-1), reference.sum(-1)
     return ((shared >= _LEAST_OVERLAP * sizes) | (sizes < _EMPTY_SHARE * sizes.sum())).all()

@@ -50,12 +50,20 @@ class _Entries(NamedTuple):
 
 
 def race_and_improve(search: Search) -> Standings:
-    """Take rounds until the budget says that there have been enough, and return the standings."""
+    """Take rounds until the budget says that there have been enough, and return the standings.
+
+    A race steps `budget.lanes` runs side by side, and drops those that cannot come near the
+    `record`, the merit to beat. The search takes no round if the groups of its first start lie far
+    apart (`is_clear_cut`), and only one if labels have decided every class.
+    """
     settings, course, budget = search.problem.settings, search.course, search.budget
     checkpoint = search.problem.checkpoint
 
     def take_round(now: _Progress) -> _Progress:
-        """Make the next starts, race them, add them to the standings, and ask the budget."""
+        """Make the next starts, race them, add them to the standings, and ask the budget.
+
+        `now` holds the count of rounds, the standings, and whether the search is over.
+        """
         old, entries = now.standings, _entries(search, now.rounds)
         begun = Runs.begin(_starts(search, entries, old), entries.is_annealed)
         # Under `vmap`, a search that is over must not hold up the others of its batch.
@@ -86,7 +94,9 @@ def _entries(search: Search, rounds: Integer) -> _Entries:
     """Return the kinds of start that the next round makes, once this many `rounds` are done.
 
     The first round is all fresh. A later one has its fresh starts first, and then its moves. Each
-    kind is numbered on from the earlier rounds, so that no start is made twice.
+    kind is numbered on from the earlier rounds, so that no start is made twice. Moves need `groups`
+    with several components, `k`. If the search anneals, every other fresh start of a later round is
+    annealed.
     """
     xp, size, groups = namespace(), search.budget.race_size, search.groups
     fresh_count = size
@@ -107,7 +117,8 @@ def _entries(search: Search, rounds: Integer) -> _Entries:
 def _starts(search: Search, entries: _Entries, standings: Standings) -> Model:
     """Make the starts that `entries` describe, with a first axis for them on every array.
 
-    Moves are made from the leader of the `standings`.
+    Moves are made from the leader of the `standings`. A family that has no `groups`, or only one
+    component, gets only fresh starts.
     """
     groups, size = search.groups, len(entries.number)
     if groups is None or groups.k == 1 or certainly(entries.is_fresh.all()):
@@ -123,7 +134,11 @@ def _starts(search: Search, entries: _Entries, standings: Standings) -> Model:
     members = groups.members(leader)
 
     def fresh_or_moved(place: Integer) -> Model:
-        """Make one start. After a move, the components that it left alone stay the leader's."""
+        """Make the start at this `place` of the round, from new groups of the sampled rows.
+
+        After a move, the components that it left alone stay the leader's. `is_kept` flags those
+        among the `slots`, which count the components with any spare ones.
+        """
         number, keeps_none = entries.number[place], np.zeros(groups.slots, bool)
         ways: list[Any] = [
             lambda: groups.moved(members, number),

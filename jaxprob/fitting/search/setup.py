@@ -14,6 +14,10 @@ The prior is a `Shrinkage`, which gives each component some imaginary rows of `r
 weight of a typical row. The `Rules` say how runs step and stop. Their *slack* is how many nats
 behind the best a run may hope to end and still go on. The `Budget` sizes the races, and ends the
 search.
+
+A `Problem` holds the fit's key, family, data, settings and plan. Its `Subsamples` hold the sample
+that starts are made from (`for_starts`), and the rows that the runs see (`for_trials`). `hard` says
+what the E-step maximises over in place of summing, and is `SOFT` for EM proper.
 """
 
 import dataclasses
@@ -68,12 +72,20 @@ class Search(NamedTuple):
 
     @property
     def rules(self) -> Rules:
-        """The rules by which every run of this search steps and stops."""
+        """The rules by which every run of this search steps and stops.
+
+        They hold the prior, the tolerance, the slack and the most steps of a run.
+        """
         return self.course.rules
 
 
 def prepare_search(problem: Problem, rows: Subsamples) -> Search:
-    """Spread out rounded values, make the first start, and derive the prior and the budget."""
+    """Spread out rounded values, make the first start, and derive the prior and the budget.
+
+    The result is what every later stage of the search reads. `sample.unit` is a weight of about a
+    row's size, which keeps the squares of weights within range. Only soft EM on long rows of counts
+    or levels may be annealed.
+    """
     key, family = problem.key, problem.family
     sample, data, is_rounded = _with_rounding_spread(problem, rows)
     row_weight = on_host(row_weights(data, sample.unit)).typical
@@ -121,7 +133,9 @@ def _first_start(
 ) -> tuple[Model, Flag]:
     """Return the first start, and whether its groups are so clear-cut that it wins without a race.
 
-    A user who asks for more than the usual effort always gets a race.
+    A user who asks for more than the usual effort always gets a race. Groups are clear-cut if they
+    lie far apart and the start agrees with them. They are tested only if the plan allows the search
+    to be skipped. `fresh_start` makes the start of a given number.
     """
     if not (groups and problem.plan.may_skip_search):
         return on_host(fresh_start(np.int32(0))), np.False_
@@ -131,7 +145,12 @@ def _first_start(
 
 
 def _prior(groups: Groups, first: Model, row_weight: Number) -> Shrinkage:
-    """Return the search's prior, which draws components toward the spread of the `first` start."""
+    """Return the search's prior, which draws components toward the spread of the `first` start.
+
+    The prior keeps the components of every run from collapsing. `is_used` is 0 for each spare slot,
+    which gets no imaginary rows. `size` counts the sampled rows that have weight, and sets which
+    correlations are put down to chance.
+    """
     is_used = (np.arange(groups.slots) < groups.k).astype(working_dtype())
     size = (on_host(groups.rows.sample.weights) > 0).sum(dtype=working_dtype())
     return search_shrinkage(first, groups.rows.sample, size, is_used, row_weight)
@@ -142,7 +161,9 @@ def _budget(
 ) -> Budget:
     """Return the budget of a search on `data`, for models that are shaped as the `first` start.
 
-    If labels are known to have decided every class, a race needs only one run.
+    If labels are known to have decided every class, a race needs only one run. `data` may be a
+    subsample of the problem's own. The cost of a step follows from the components, the slots, and
+    the columns that k-means sees.
     """
     if groups:
         components, slots, columns = groups.k, groups.slots, groups.rows.features.shape[-1]
@@ -163,7 +184,8 @@ def _rules(
     """Return the rules by which the runs step and stop.
 
     The slack is in nats for rows of weight 1, and so is scaled by the typical `row_weight`. A
-    family that `can_anneal` does so only if the budget affords the steps of one annealed run.
+    family that `can_anneal` does so only if the budget affords the steps of one annealed run. The
+    slack is wider on a subsample, whose noise can swap optima that are further apart.
     """
     xp, settings = namespace(), problem.settings
     return Rules(
@@ -183,7 +205,8 @@ def _has_long_rows(family: Family, width: int) -> bool:
     A document of 200 words is explained far better by the group that it was put in than by any
     other, if only because that group has seen its rare words. Annealing shares each row among the
     components at first, so that they follow what many rows have in common. Measurements are left
-    out, since there a component that shares every row only grows wide.
+    out, since there a component that shares every row only grows wide. A row is long if its
+    `width`, the number of its entries, is at least `_LONG_ROW`, or if it is a multinomial's counts.
     """
     supports = jax.tree.leaves(family.data_support())
     if family.covariate_support() or any(

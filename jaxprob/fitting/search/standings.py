@@ -68,7 +68,8 @@ class Standings(NamedTuple):
     def before_any_race(cls, first_start: Model, has_won: Flag) -> "Standings":
         """Return the first standings of a search. Every place holds its `first_start`, unscored.
 
-        If that start `has_won` without a race, it counts as the one run.
+        If that start `has_won` without a race, it counts as the one run. A first start wins so if
+        its groups lie far apart.
         """
         models, none = stacked_trees([first_start] * PLACES), np.int32(0)
         zeros, counts = np.zeros(PLACES, working_dtype()), np.zeros(PLACES, np.int32)
@@ -105,6 +106,9 @@ class Standings(NamedTuple):
         self, ended: Runs, steps_taken: Any, is_fresh: AnyArray, tol: Number, slack: Number
     ) -> "Standings":
         """Return the standings after one more race.
+
+        The runs that `ended` are merged with the optima so far, and the best distinct ones are
+        kept. The counts by which the budget ends the search are brought up to date.
 
         Args:
             ended: its runs.

@@ -100,7 +100,11 @@ def pick_winner(search: Search, standings: Standings) -> Finalists:
 
 
 def _as_finalists(optima: Optima) -> Finalist:
-    """Return all the `optima` as one `Finalist`, whose arrays have a first axis for them."""
+    """Return all the `optima` as one `Finalist`, whose arrays have a first axis for them.
+
+    A finalist drops the merits and keeps only what the last stage needs. Callers take the winner or
+    a rival out of it by its place.
+    """
     return Finalist(model=optima.model, floored=optima.floored, runs=optima.runs)
 
 
@@ -124,7 +128,8 @@ def _best_on_all_rows(search: Search, best: Optima, is_close: AnyArray) -> Final
     """Return the rival that does best in a few steps on all the rows.
 
     `is_close` `(PLACES,)` says which of the `best` optima of the subsample are within its noise of
-    the leader. If the second is known not to be, the leader wins without any such steps.
+    the leader. If the second is known not to be, the leader wins without any such steps. Either way
+    the winner is first widened a little, to lose any zero that suits only the subsample.
     """
     assert search.groups is not None
     optima = _as_finalists(best)
@@ -138,7 +143,8 @@ def _widened(groups: Groups, rival: Finalist) -> Finalist:
     """Return `rival`, moved a little toward a start that is made from its own groups.
 
     The subsample may lack a level, or show a variance of zero, that the data does not. A start is
-    smoothed, and so has neither a probability nor a variance of zero.
+    smoothed, and so has neither a probability nor a variance of zero. `retreat` moves the model by
+    the share `RETREAT` of the way.
     """
     wider = groups.start(groups.members(rival.model), np.int32(0))
     return rival._replace(model=retreat(rival.model, wider, RETREAT))
@@ -151,7 +157,9 @@ def _rivals(
 
     The leader is tried, as are those of the subsample's `optima` that `is_close` flags. If it
     `is_in_doubt`, two more may be: the first start, and the leader with a component moved to the
-    rows that score worst. Finding those rows takes a pass over the data.
+    rows that score worst. Finding those rows takes a pass over the data. Neither further rival is
+    tried for an HMM, or if rivals get too few steps. The trials take the large subsample
+    `for_early_steps`, if there is one and the move has no promise, and otherwise all the rows.
     """
     groups, problem, xp = search.groups, search.problem, namespace()
     assert groups is not None
@@ -181,6 +189,10 @@ def _best_rival(search: Search, rivals: _Rivals, leader: Finalist) -> Finalist:
 
     The result has the model that those steps led to. A rival that ends on the floor beats no other.
     `leader` only gives the loop its first state.
+
+    Each rival is first widened a little, to lose any zero that suits only the subsample. Its steps
+    are of the fit's own kind, `hard` or soft, and are taken one by one, not in the compiled loop of
+    a solver that `is_small`.
     """
     groups, problem, rows, xp = search.groups, search.problem, rivals.rows, namespace()
     assert groups is not None

@@ -48,10 +48,11 @@ class _Surprise(NamedTuple):
     deviation: Array  # their standard deviation
 
     def shortfalls(self, block: Block) -> Array:
-        """Return `(rows,)`: how many nats each row scores below the mean, if it is below.
+        """Return `(rows,)`: how many nats each row scores below the mean, up to a cap.
 
-        A row above the mean gets 0. One that is impossible, or scores NaN, counts as
-        `_MOST_DEVIATIONS` deviations below.
+        A row above the mean gets 0. The cap is `_MOST_DEVIATIONS` standard deviations, and holds
+        for finite scores too. A row that is impossible, or scores NaN, gets exactly that. The
+        shortfalls set each row's odds in the new sample, and its share in the new group.
         """
         scores = self.model.lone_e_step(self.form).infer(block)[0][0]
         return jnp.fmin(jnp.maximum(self.mean - scores, 0), _MOST_DEVIATIONS * self.deviation)
@@ -69,7 +70,9 @@ def moved_to_worst_rows(groups: Groups, model: Model, data: Data) -> tuple[Model
     """Return `model` with its least needed component started anew from the worst rows of `data`.
 
     The flag says whether those rows score so badly that the move is worth trying. `groups` has the
-    sample that `model` was found from.
+    sample that `model` was found from. The worst rows are found in a new sample, which favours
+    them. `regrouped_around` gives them the group of that component, and the other components stay
+    as they are.
     """
     key, family, form = groups.key, groups.family, groups.form
     mean, deviation = _score_moments(model, form, groups.sample)
@@ -89,7 +92,8 @@ def moved_to_worst_rows(groups: Groups, model: Model, data: Data) -> tuple[Model
 def _score_moments(model: Model, form: Form, sample: Sample) -> tuple[Array, Array]:
     """Return the weighted mean and standard deviation of the scores of the sampled rows.
 
-    Shortfalls are measured from that mean. Rows whose score is not finite are left out.
+    Shortfalls are measured from that mean. Rows whose score is not finite are left out. The first
+    result of `infer` holds the scores, with an axis for a stack of one model.
     """
     scores = model.lone_e_step(form).infer(sample.block)[0][0]
     weights = jnp.where(jnp.isfinite(scores), sample.weights[0], 0)

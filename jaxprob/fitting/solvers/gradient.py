@@ -88,7 +88,8 @@ def unconstrain(model: M) -> tuple[Parameters, Callable[[Parameters], M]]:
 def _zeros(model: Model) -> Parameters:
     """Return the free parameters of `model`, as zeros, by noting each one that it asks for.
 
-    `moved_by_free` calls its argument with the name and the shape of each array that it needs.
+    `moved_by_free` calls its argument with the name and the shape of each array that it needs. Both
+    `unconstrain` and `fit_gradient` begin from these.
     """
     zeros: Parameters = {}
     model.moved_by_free(
@@ -99,7 +100,11 @@ def _zeros(model: Model) -> Parameters:
 
 @program
 def _build(model: M, parameters: Parameters) -> M:
-    """Return the valid model that lies these free `parameters` away from `model`."""
+    """Return the valid model that lies these free `parameters` away from `model`.
+
+    `moved_by_free` asks for each array of them by its name. The loss of `fit_gradient`, and the
+    function that `unconstrain` returns, are differentiated through this.
+    """
     return model.moved_by_free(lambda name, _: parameters[name])
 
 
@@ -166,7 +171,8 @@ def _start(
 
     A model `origin` is taken as it is. An EM family gives its first start, and any other family
     takes one step of its own solver. A family whose model holds its rows, as a KDE does, is
-    refused.
+    refused. `unlabelled_weight` is the user's factor on rows with no label, and `missing` says
+    whether values may be missing.
     """
     if isinstance(origin, Model):
         model = checked_model(origin)
@@ -194,7 +200,11 @@ class _Plan(NamedTuple):
     steps: Any  # how many updates there will be
 
     def transformation(self) -> Any:
-        """Return the user's optimiser, or Adam with a rate that falls to 0 along half a cosine."""
+        """Return the user's optimiser, or Adam with a rate that falls to 0 along half a cosine.
+
+        The rate reaches 0 at the last of the `steps`. The wrapper lets any optimiser be given the
+        extra arguments that a line search needs.
+        """
         # Imported here, since it adds a fifth to the time that importing the package takes.
         import optax
 
@@ -232,13 +242,19 @@ def _solver(plan: _Plan, rows: Rows) -> Solver:
 
 @program
 def _total_weight(rows: Rows) -> Array:
-    """Return the weight of all the rows. The loss is divided by it, so one rate suits any size."""
+    """Return the total weight of the `rows`, which `head` gives as one block.
+
+    The loss is divided by this, so that one learning rate suits data of any size.
+    """
     return rows.head().weights.sum()
 
 
 @program
 def _begin(plan: _Plan) -> _Iterate:
-    """Return the first iterate, whose parameters of zero stand for `plan.model`."""
+    """Return the iterate before any update, which the driver takes as the start of its run.
+
+    Its parameters of zero stand for `plan.model`, and the optimiser's state is fresh.
+    """
     zeros = _zeros(plan.model)
     return _Iterate(
         parameters=zeros,
@@ -252,7 +268,8 @@ def _minibatch(plan: _Plan, rows: Rows, number: Array) -> tuple[Rows, Array]:
     """Return the minibatch of the update with this `number`, and how many rows each stands for.
 
     The rows are drawn with replacement. If there are no more than a minibatch holds, it has them
-    all, and its remaining places get no weight.
+    all, and its remaining places get no weight. `_step` multiplies the minibatch's log-likelihood
+    by the second result, to estimate that of all the rows.
     """
     size, places = plan.batch_size, jnp.arange(plan.batch_size)
     # The start uses this key too. Starts fold in their own numbers from 0 up, and a start's
@@ -266,9 +283,10 @@ def _minibatch(plan: _Plan, rows: Rows, number: Array) -> tuple[Rows, Array]:
 def _step(plan: _Plan, rows: Rows, weight: Array, now: _Iterate, _: Flag) -> Step:
     """Make one update of the optimiser, on a minibatch of `rows`, whose total `weight` is given.
 
-    The step reports the objective that the previous update estimated. The driver records each
-    report as the objective after the step before, so `Fit.history` gets one estimate for each
-    update. The last argument is the driver's request for full precision, which every pass here has.
+    `now` is the iterate before this update. The step reports the objective that the previous update
+    estimated. The driver records each report as the objective after the step before, so
+    `Fit.history` gets one estimate for each update. The last argument is the driver's request for
+    full precision, which every pass here has.
     """
     import optax
 

@@ -142,14 +142,19 @@ def kmeans(
 def nearest_centers(centers: Any, x: DataLike) -> Array:
     """Return `(n,)`: the index of the nearest of `centers` `(k, d)` to each row of `x`.
 
-    The estimator in `sklearn/cluster.py` uses it to label new rows.
+    The estimator in `sklearn/cluster.py` uses it to label new rows. `_begin` puts the centres in
+    the form that an E-step takes.
     """
     rows = load_rows(Support.of_table(REALS, centers.shape[1]), Block(x))
     return for_each_row(_begin(centers.astype(working_dtype()), rows), rows, _nearest)
 
 
 def _solver(key: Array, start: Any, k: int, rows: Rows) -> Solver:
-    """Return Lloyd's steps on `rows` as a solver, from the centres `start` or else from seeds."""
+    """Return Lloyd's steps on `rows` as a solver, from the centres `start` or else from seeds.
+
+    Every restart finds its `k` seeds in the same sample. If the data `is_small`, the driver takes
+    many steps in one compiled call.
+    """
     sample = subsample(key, rows, k) if start is None else None
 
     def init(restart: Integer) -> Centers:
@@ -164,7 +169,8 @@ def _seeds(key: Array, sample: Sample, k: int) -> Array:
     """Return the first centres `(k, d)` of a restart: the means of groups found in its `sample`.
 
     The first two of every four restarts refine their groups on the sample. The others do not, since
-    refining leads most seedings to the same place.
+    refining leads most seedings to the same place. `group_rows` groups the centred rows by
+    k-means++, and gives each row's weight in each group.
     """
     features, restart = features_of(_centred, sample.block, sample.weights), sample.restart
     kind = Kind(view=np.int32(View.SCALED), is_refined=restart % 4 < 2)
@@ -176,7 +182,7 @@ def _centred(block: Block, weights: Array) -> Array:
     """Return the features `(rows, d)` that seeds are found in: the rows less their weighted mean.
 
     All columns are divided by the same unit, so distances keep their proportions and can be
-    squared.
+    squared. `block` holds the sampled rows, and `weights` `(rows,)` their weights.
     """
     centred = block.values - group_means(block.values, weights[None])
     return centred / unit_of(abs(split_missing(centred)[0]).max())
@@ -231,7 +237,12 @@ def _begin(centers: Array, rows: Rows) -> Centers:
 
 
 def _step(rows: Rows, centers: Centers, needs_full_precision: Flag) -> Step:
-    """Take one of Lloyd's steps: assign each row to its nearest centre, and move the centres."""
+    """Take one of Lloyd's steps: assign each row to its nearest centre, and move the centres.
+
+    This is the solver's step, which the driver repeats. `expect` totals the rows of each centre in
+    one pass, and says whether that pass rounded noticeably. `SOFT` only fills its argument, since
+    `Centers` always assigns each row wholly.
+    """
     statistics, is_low_precision = expect(centers, rows, SOFT, needs_full_precision)
     return _move(centers, statistics)._replace(is_low_precision=is_low_precision)
 
@@ -242,7 +253,8 @@ def _move(centers: Centers, statistics: Statistics) -> Step:
 
     The scores of the expanded E-step leave out the scatter about the middle, which is put back
     here. The step's weight is the inertia itself, so that `tol` bounds the share by which that
-    falls.
+    falls. `omissions` is above 0 if the scatter was left out. The diagnostics count the centres
+    that have no rows.
     """
     unscored = jnp.where(statistics.sums.omissions > 0, centers.scatter, 0)
     inertia = jnp.abs(unscored - statistics.log_likelihood)

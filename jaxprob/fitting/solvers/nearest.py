@@ -59,7 +59,11 @@ class Centers:
     is_weighted: bool = static()  # if not, every weight is 0 or 1
 
     def lone_e_step(self, form: Form, hard: Hard = SOFT) -> EStep:
-        """Return the E-step that `form` asks for. k-means is always hard, so it ignores `hard`."""
+        """Return the E-step that `form` asks for. k-means is always hard, so it ignores `hard`.
+
+        A pass calls this as it would a model's. `form` says whether to expand the squares, and
+        whether values may be missing.
+        """
         return (_ExpandedEStep if form.expanded else _DirectEStep)(self, form.missing)
 
     def m_step(self, statistics: CenterStatistics, inertia: Array) -> tuple["Centers", Diagnostics]:
@@ -97,7 +101,8 @@ class _CenterEStep(EStep):
     def statistics(self, hidden: _Assigned, responsibilities: Array) -> tuple[Array, Array]:
         """Return the weighted totals of `hidden.observed` and `hidden.deviations` for each centre.
 
-        The `responsibilities` `(1, rows)` are the weights of the rows.
+        The `responsibilities` `(1, rows)` are the weights of the rows. The pass adds these up over
+        the blocks, and hands the sums to `finish`.
         """
         k, weights = len(self.state.centers), responsibilities.T
         # Rows of no weight go to a spare centre, so weights of 0 and 1 need no product.
@@ -115,7 +120,12 @@ class _DirectEStep(_CenterEStep):
     """The E-step that subtracts each centre from each row, so that nothing cancels."""
 
     def infer(self, block: Block) -> tuple[Array, _Assigned]:
-        """Return minus the squared distance `(1, rows)` to the nearest centre, and that centre."""
+        """Return minus the squared distance `(1, rows)` to the nearest centre, and that centre.
+
+        A `DiagonalForm` with variances of 1 measures the plain squared distances `(k, rows)`, over
+        the observed columns. `split_missing` gives the deviations with zeros in their gaps, and
+        flags for the values that are observed.
+        """
         x = block.values
         centers, x = self.state.centers, x * (1 / self.state.unit)
         form = DiagonalForm(centers, jnp.ones_like(centers), self.missing, hard=False)
@@ -123,7 +133,10 @@ class _DirectEStep(_CenterEStep):
         return score[None], _Assigned(nearest, *split_missing(x - centers[nearest]))
 
     def finish(self, sums: tuple[Array, Array]) -> CenterStatistics:
-        """Return the totals unchanged, since they are about each centre already."""
+        """Return the `sums` of all the blocks unchanged, since they are about each centre.
+
+        The direct scores are whole distances, so `omissions` is 0.
+        """
         counts, shifts = sums
         return CenterStatistics(
             counts=counts, shifts=shifts, omissions=jnp.zeros_like(self.state.scatter)
@@ -166,7 +179,11 @@ class _ExpandedEStep(_CenterEStep):
         return 2 * score[None], _Assigned(nearest, x, observed)
 
     def finish(self, sums: tuple[Array, Array]) -> CenterStatistics:
-        """Turn the totals about the middle into totals about each centre."""
+        """Turn the `sums` of deviations from the middle into totals about each centre.
+
+        `offsets` holds the centres less the middle. The expanded scores left the scatter out, so
+        `omissions` is 1.
+        """
         counts, totals = sums
         shifts = totals - counts * self.offsets
         return CenterStatistics(

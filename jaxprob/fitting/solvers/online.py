@@ -7,7 +7,10 @@ fitted in batch, and fixes the working units (`fitting/units.py`). Each later ch
 
 A `_State` holds the stacked model, the running `average` of a minibatch's statistics, and the count
 and the total `weight` of the minibatches so far. A minibatch's *score* is its log-likelihood under
-the model that met it. The *origin* is the family, or the model to go on from.
+the model that met it. The *origin* is the family, or the model to go on from. Rows with covariates
+have a `basis`, which whitens and bounds them. A Newton step on their coefficients is *safeguarded*:
+shortened until it is sure to gain. The `diagnostics` of an M-step count the empty components and
+the variances at their lower bound.
 """
 
 import dataclasses
@@ -117,7 +120,10 @@ def _one_pass(
     """Read `batches` once, a chunk at a time, and return the fit of stepwise EM.
 
     `chunker` cuts the chunks, and its `owner` is the family or the model to go on from. `settings`
-    are those of the opening fit. The other arguments are as in `fit_online`.
+    are those of the opening fit. A minibatch has `batch_size` rows, and number `t` enters the
+    average with the share `t**-decay`. `unlabelled_weight` multiplies the weight of rows with no
+    label, and `progress` shows a bar. Each chunk is validated as it comes, and what only all of
+    them show is checked at the end.
     """
     if not 0.5 < non_negative("decay", decay) <= 1:
         raise ValueError(f"decay must be above 0.5 and at most 1, not {decay!r}")
@@ -163,7 +169,8 @@ def _as_fit(
     """Return the last `state` as a `Fit`, with its model in the user's units.
 
     `history` holds each chunk's scores for a unit of weight, and `total` is the sum of all scores.
-    The counts of restarts are those of the opening fit.
+    `opening_rows` carries the working units. `restarts` and `restarts_at_best` count the starts of
+    the opening fit, and those that reached its optimum.
     """
     scores = np.concatenate(history).astype(working_dtype())
     log_likelihood = working_dtype().type(total)
@@ -184,7 +191,9 @@ def _as_fit(
 def _opening(key: Array, origin: Any, rows: Rows, settings: options.Settings) -> tuple[Any, ...]:
     """Return the first model, and the `restarts` and `restarts_at_best` that found it.
 
-    A family is fitted to the opening `rows` in batch. A model is taken as it is.
+    A family is fitted to the opening `rows` in batch, under `settings`. The two counts are its
+    starts, and those of them that reached the best optimum. A model is taken as it is, once any
+    angles are seen to be in radians.
     """
     if isinstance(origin, Model):
         require_radians(origin.data_support(), rows)
@@ -239,7 +248,8 @@ def _open(model: Model, rows: Rows) -> tuple[_State, Array]:
     """Return the state after one step of EM from `model` on the opening `rows`, and a report.
 
     The average starts as the statistics of a mean minibatch of those rows. The report `(2, 1)`
-    holds their log-likelihood and their weight.
+    holds their log-likelihood and their weight. `_one_pass` begins its total and its history with
+    that report.
     """
     statistics = expect(model, rows)[0]
     average = jax.tree.map(lambda array: array / _MINIBATCHES, statistics)
@@ -259,7 +269,8 @@ def _learn(state: _State, rows: Rows, decay: Array) -> tuple[_State, Array]:
     """Return the state after each minibatch of the chunk `rows` in turn, and their reports.
 
     The reports `(2, _MINIBATCHES)` hold the log-likelihood and the weight of each minibatch, under
-    the model that met it.
+    the model that met it. The lower the `decay`, the sooner the running average forgets earlier
+    minibatches.
     """
 
     def step(state: _State, arrays: Block) -> tuple[_State, Array]:

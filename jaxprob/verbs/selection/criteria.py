@@ -126,7 +126,11 @@ def penalty(criterion: str, parameters: float, rows: Rows) -> Number:
 
 
 def _score(criterion: str, model: Model, given: Block, missing: bool) -> Array:
-    """Check the model, load the data `given`, and return its `"aic"`, `"bic"` or `"icl"`."""
+    """Check the model, load the data `given`, and return its `"aic"`, `"bic"` or `"icl"`.
+
+    The three verbs share this body. Only ICL scores each row jointly with its likeliest component.
+    A model whose parameters cannot be counted is refused.
+    """
     model = checked_model(model)
     require_parameters(model)
     rows = load_rows(model, given, by_row=False, missing=missing)
@@ -138,7 +142,7 @@ def total_score(model: Model, rows: Rows, classified: bool = False) -> AnyArray:
     """Return the weighted total of the rows' log-likelihoods, or NaN if traced rows are invalid.
 
     If `classified`, each row is scored jointly with its likeliest component, as ICL asks, and not
-    summed over the components.
+    summed over the components. `Hard(components=True)` asks the E-step for that.
     """
     totals = expect(model, rows, Hard(components=classified))[0]
     return on_host(rows.unless_invalid(totals.log_likelihood))

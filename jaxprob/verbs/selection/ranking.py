@@ -39,7 +39,10 @@ class Rank(NamedTuple):
 
     @property
     def order(self) -> tuple[bool, bool, float]:
-        """The key to sort by. Failed fits come last, and inflated ones after all the sound ones."""
+        """The key to sort by. Failed fits come last, and inflated ones after all the sound ones.
+
+        Within each of those three kinds, a lower score comes first.
+        """
         return not math.isfinite(self.score), self.is_inflated, self.score
 
 
@@ -51,6 +54,10 @@ def ranked_fit(
     That correction is twice the log-likelihood that the fit loses when its suspects are widened. It
     is 0 for the held-out criterion, which scores other rows than the fit saw, and for a family that
     has no components to widen.
+
+    `settings` holds the options of the fit, and `hard` what its E-step maximises over in place of
+    summing. `groups` holds a sample of the rows, and `members` each component's weight in each of
+    those. Its `slots` count the `k` components and any spare ones that pad the mixture.
     """
     fit = fit_data(key, family, rows, settings, hard)
     status = Status(int(fit.status))

@@ -187,7 +187,12 @@ def select(
 
 
 def _ranked_entries(comparison: _Comparison, progress: bool) -> list[_Entry]:
-    """Race the candidates, and return the entry of the last trial of each, best first."""
+    """Race the candidates, and return the entry of the last trial of each, best first.
+
+    A rank includes the correction for narrow components, so this order may differ from that of the
+    criterion. `progress` shows a bar of the candidates. If the data `is_small`, a race costs
+    little, and more candidates get one.
+    """
     count, data = len(comparison.families), comparison.data
 
     def trial(place: int, depth: Depth) -> Trial[_Entry]:
@@ -216,6 +221,8 @@ def _trial(comparison: _Comparison, place: int, depth: Depth, may_search: bool) 
 
     `may_search` says whether a search chooses the starts of this family at all. The trial ranks by
     the criterion plus the correction that `ranked_fit` gives. The table shows the criterion alone.
+    `hard` says what the E-step maximises over in place of summing. A whole search that took only
+    one start found groups that lie far apart, and the trial then `is_clear_cut`.
     """
     key, family, hard = comparison.key, comparison.families[place], comparison.hard
     rows = comparison.data[_kind_of_data(family)]
@@ -239,7 +246,8 @@ def _settings_of_trial(
 
     On small data a compiled loop of steps is fast, but takes seconds to compile. It is asked for
     only if there are many candidates and this one `is_shared`, that is, shares its programs with
-    others. With given restarts, each stage of the fit judges for itself.
+    others. With given restarts, each stage of the fit judges for itself. `once` gives a single
+    start, and a search that `is_brief` stops after its fewest runs.
     """
     settings, are_many = comparison.settings[place], len(comparison.families) > CONTENDERS
     return dataclasses.replace(
@@ -278,7 +286,12 @@ def on_same_positions(families: list[Family]) -> list[Family]:
 
 
 def _kind_of_data(family: Family) -> Hashable:
-    """Return a key that is equal for the families that can share one loading of the data."""
+    """Return a key that is equal for the families that can share one loading of the data.
+
+    `select` keeps one `Rows` for each such key. Families share it if their values and covariates
+    have the same supports, which say what the arrays may hold, and if they agree in being fitted by
+    EM and in having hidden states.
+    """
     supports, structure = jax.tree.flatten(family.data_support())
     return (
         structure,
@@ -295,7 +308,9 @@ def _read_once(
     """Load the data `given` once for each kind that the families take, which is usually one.
 
     A family that takes no covariates gets none, as long as some other family takes them. It raises
-    if any family has more components than there are rows.
+    if any family has more components than there are rows. `unlabelled_weight` is the user's factor
+    on rows with no label, and `missing` says whether values may be missing. The result is keyed by
+    `_kind_of_data`.
     """
     data: dict[Hashable, Rows] = {}
     # The family with the fewest classes loads each kind, since labels that suit it suit them all.
@@ -312,7 +327,12 @@ def _read_once(
 
 
 def _require_rows_for_folds(families: list[Family], data: dict[Hashable, Rows], folds: int) -> None:
-    """Raise unless, for each family, there is a row for each fold and two for each component."""
+    """Raise unless, for each family, there is a row for each fold and two for each component.
+
+    The held-out criterion refits each family without one of the `folds`, so `select` checks this
+    before it fits anything. Only rows that have weight and something observed count. Rows that are
+    split among devices are refused.
+    """
     for family in families:
         rows = data[_kind_of_data(family)].require_one_device("criterion='held_out'")
         count = np.count_nonzero(counted_weights_on_host(rows))
@@ -327,6 +347,8 @@ def _scored(
 
     `fit` was made from `rows`, and `fit_to` makes the same kind of fit from others, for the folds.
     Passes over the data still take the padded model, whose programs the candidates share.
+    `unadjusted` takes the spare components off for the user, and `name` is the candidate's in the
+    table.
     """
     criterion, padded = comparison.criterion, fit.model
     if isinstance(padded, Padded):
@@ -360,7 +382,9 @@ def _class_figures(model: Model, padded: Model, rows: Rows) -> tuple[float, floa
     """Return the relative entropy of the classes of `model`, and the share of the smallest one.
 
     Both are NaN for a model without classes. `padded` is the same model with any spare components,
-    which come after the real ones, and is the one that classifies the `rows`.
+    which come after the real ones, and is the one that classifies the `rows`. The relative entropy
+    is 1 if every row's class is certain, and 0 if every posterior is uniform. Both figures go in
+    the table.
     """
     classes = model.class_count()
     if not classes:
@@ -426,9 +450,10 @@ def _with_spurious_marked(table: tuple[Candidate, ...]) -> tuple[Candidate, ...]
 def _held_out_total(key: Array, fit_to: Callable[[Rows], Fit], rows: Rows, folds: int) -> float:
     """Return the log-likelihood of all the `rows`, each under a fit to the folds that lack it.
 
-    The rows that count are dealt into `folds` at random, by `key`, so every candidate gets
-    the same folds. A row is left out by giving it zero weight, so all the folds share their
-    compiled programs.
+    The rows that count are dealt into `folds` at random, by `key`, so every candidate gets the same
+    folds. A row is left out by giving it zero weight, so all the folds share their compiled
+    programs. `capacity` counts the rows with their padding, and `fit_to` fits the candidate to some
+    rows.
     """
     random = np.random.default_rng([folds, *np.asarray(jax.random.key_data(key)).tolist()])
     # Padding, and rows that do not count, are in no fold.

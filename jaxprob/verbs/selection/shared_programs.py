@@ -27,7 +27,9 @@ def sharing_programs(family: Family, families: list[Family], rows: Rows) -> Fami
     A mixture is padded to the largest of its kind that has not many more components. On small data
     its components may also take a form whose options are inputs to a program (`SharesPrograms`), so
     that Gaussians with different structures of covariance count as one kind. The result is `family`
-    itself if there is nothing to share, or if the `rows` are too many to repay it.
+    itself if there is nothing to share, or if the `rows` are too many to repay it. Their `capacity`
+    counts them with their padding. Rows that are split among devices as `shards` share nothing
+    either.
     """
 
     def rung(k: int) -> int:

@@ -61,7 +61,9 @@ def find_suspects(groups: Groups, model: Model, members: Array, is_floored: Flag
     """Flag the components of `model` that have few rows, or that sit on a repeated value.
 
     Only a model of a table with some measurements can have thin components. Repeated values are
-    sought only if the fit `is_floored`.
+    sought only if the fit `is_floored`. The least number of rows grows with a component's
+    parameters for each column. `ranking.py` widens the suspects, to see what the likelihood owes
+    them.
     """
     values, supports = groups.rows.sample.values, tuple(jax.tree.leaves(model.data_support()))
     parts = list(zip(jax.tree.leaves(values), supports, strict=True))
@@ -89,7 +91,8 @@ def _independent_rows(groups: Groups) -> Number:
 
     The subsample's own figure is scaled down for rows in which nothing is observed, and for
     weighted data to its effective size. For a stream or for sharded rows it is taken as it is.
-    `find_suspects` shares this number out among the components, to see which are thin.
+    `find_suspects` shares this number out among the components, to see which are thin. A weight of
+    1 in the sample stands for a weight of `unit` in the data.
     """
     data, size = groups.data, on_host(groups.rows.sample.size)
     if not isinstance(data, Rows) or data.shards:
@@ -173,7 +176,7 @@ def _with_floored_suspects(
 
     A column that is constant in all the rows puts every fit on the floor, so it tells nothing and
     is ignored. If there is no such column, the floor is this fit's own, and every component is
-    flagged.
+    flagged. `supports` says what each part may hold.
     """
     group = first_max(members[0], 0)[0]
     hard_members = (group[None] == jnp.arange(members.shape[1])[:, None]) * members[0].sum(0)[None]
@@ -229,7 +232,8 @@ def _components(model: Model) -> Model:
     """Return the components of a mixture or the emissions of an HMM, from inside any wrappers.
 
     The model has one field that holds other models. If that field has no axis of components, the
-    model is only a wrapper, and this looks inside it.
+    model is only a wrapper, and this looks inside it. `_component_entries` counts the parameters of
+    the result.
     """
     (field,) = (field for field in model.declared_fields() if isinstance(field.domain, Submodel))
     return field.values if field.axes else _components(field.values)

@@ -147,7 +147,8 @@ def _search(rows: Rows) -> CausalOrder:
     """Return the order, the direct effects and the status for one data set.
 
     If the columns are linearly dependent, or traced rows are invalid, the order is -1, the effects
-    are NaN, and the status is `INVALID_INPUT`.
+    are NaN, and the status is `INVALID_INPUT`. The status is `UNIDENTIFIED` if two noises look
+    Gaussian, since the order of their columns is then arbitrary.
     """
     whitening = whiten(rows)
     order = _causes_first(rows, whitening)
@@ -167,7 +168,12 @@ def _search(rows: Rows) -> CausalOrder:
 
 
 def _causes_first(rows: Rows, whitening: Whitening) -> Array:
-    """Return the columns `(d,)` in causal order, by picking the first cause among those left."""
+    """Return the indices `(d,)` of the columns in causal order, with causes first.
+
+    This is the search of DirectLiNGAM, from which `_search` then finds the effects. Each turn picks
+    the first cause among the columns that are left, in one pass over the `rows`, and the last
+    column needs no turn.
+    """
     d = rows.width
 
     def take_first_cause(state: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Array]:
@@ -194,7 +200,8 @@ def _likelihood_ratios(rows: Rows, whitening: Whitening, units: Array) -> Array:
 
     `units` `(d, d)` holds a direction of length 1 for each variable. With `J` for the negentropy of
     a standardised variable, the ratio is `J(i) + J(j less its regression on i)`, minus the same
-    with `i` and `j` exchanged. It takes one pass over the rows.
+    with `i` and `j` exchanged. It takes one pass over the rows. `_causes_first` takes a negative
+    entry as evidence that `i` is no first cause.
     """
     from_rows, correlations = matmul(units, whitening.forward), matmul(units, units.T)
     # Entry [i, j] is the standard deviation of what is left of `j` after its regression on `i`.

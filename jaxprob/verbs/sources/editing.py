@@ -37,7 +37,10 @@ from jaxprob.verbs.sources.measures import match_correlations
 
 
 def _checked_ica(model: Model, caller: str) -> ICA:
-    """Return the checked `model`, or raise in the name of the verb `caller` unless it is an ICA."""
+    """Return the checked `model`, or raise in the name of the verb `caller` unless it is an ICA.
+
+    Both verbs begin with this, since they read the model's `unmixing`.
+    """
     checked = checked_model(model)
     if not isinstance(checked, ICA):
         raise TypeError(f"{caller} takes an ICA model, not a {type(model).__name__}")
@@ -75,7 +78,10 @@ def remove_sources(model: ICA, x: DataLike, sources: Any, *, missing: bool = Tru
 
 @maps_rows
 def _remove_sources(model: ICA, rows: Rows, is_removed: Array) -> Array:
-    """Return the rows less the contribution of the sources that `is_removed` `(k,)` flags."""
+    """Return the rows less the contribution of the sources that `is_removed` `(k,)` flags.
+
+    This is the program of `remove_sources`. Whatever no source explains stays in the rows.
+    """
     unmixing = jnp.where(is_removed[:, None], model.unmixing, 0)
 
     def clean(block: Block, _: Array) -> Array:
@@ -143,11 +149,13 @@ def _keys(key: Array, count: int) -> list[Array]:
 def _agreement(root: Array, model: ICA, other: ICA) -> Array:
     """Return `(k,)`: the absolute correlation of each source of `model` with its match in `other`.
 
-    The correlations are over rows whose covariance is `root @ root.T`.
+    The correlations are over rows whose covariance is `root @ root.T`. `source_stability` scores
+    each refit, `other`, by this. `match_correlations` pairs the sources one to one, for the largest
+    total.
     """
 
     def directions(separation: ICA) -> Array:
-        """Return a unit vector for each source, such that dot products are correlations."""
+        """Return a unit vector for each source of `separation`. Dot products are correlations."""
         white = matmul(separation.unmixing, root)
         return ratio(white, jnp.linalg.norm(white, axis=1, keepdims=True))
 

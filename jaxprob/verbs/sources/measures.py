@@ -42,7 +42,11 @@ from jaxprob.runtime.types import DataLike
 
 
 def _signals(x: Any, weights: Any, caller: str, missing: bool, name: str = "x") -> Rows:
-    """Load `x` as a complete table of real numbers. Errors name the verb `caller`, and `name`."""
+    """Load `x` as a table of real numbers with no gaps, and with any `weights` for its rows.
+
+    The verbs here read their data by this. An error names the verb `caller`, and calls the argument
+    `name`. `missing` is the verb's own option, though a missing value is refused either way.
+    """
     return load_rows(
         Support.of_table(REALS, complete_for=caller),
         Block(x, weights=weights),
@@ -55,7 +59,9 @@ def _expect_standardized(rows: Rows, function: Callable[[Array, Array], Any]) ->
     """Return the sum of `function(z, shares)` over the blocks of the standardised `rows`.
 
     `z` is `(d, rows)` and `shares` is `(1, rows)`. A constant column gives NaN. It makes three
-    passes: for a rough mean, for the variance and the error of that mean, and for `function`.
+    passes: for a rough mean, for the variance and the error of that mean, and for `function`. Each
+    column is first divided by a `unit` of about its size, so that its squares stay within range.
+    The verbs here take their means of standardised columns by this.
     """
     (mean, magnitude, weight), size = mean_of(rows), block_size(4 * rows.width)
     unit = unit_of(magnitude)
@@ -94,7 +100,11 @@ def excess_kurtosis(
 
 @reduces_rows
 def _excess_kurtosis(rows: Rows) -> Array:
-    """Return `(d,)`: the mean fourth power of each standardised column, less a Gaussian's 3."""
+    """Return `(d,)`: the mean fourth power of each standardised column, less a Gaussian's 3.
+
+    This is the program of `excess_kurtosis`. Heavy tails give a positive value, and light ones a
+    negative value.
+    """
     return _expect_standardized(rows, lambda z, shares: (z**4 * shares).sum(1)) - 3
 
 
@@ -200,7 +210,11 @@ def match_sources(sources: DataLike, reference: DataLike, *, missing: bool = Tru
 
 @reduces_rows
 def _match_sources(both: Rows, references: int) -> Match:
-    """Match the first `references` columns of `both` with the rest, which are the sources."""
+    """Return the `Match` that `match_sources` gives, from one table that holds both its inputs.
+
+    The first `references` columns of `both` are the reference, and the rest are the sources. They
+    lie side by side so that the same passes standardise them and sum their correlations.
+    """
 
     def products(z: Array, shares: Array) -> Array:
         """Return one block's part of the correlations `(references, sources)`."""
@@ -212,7 +226,9 @@ def _match_sources(both: Rows, references: int) -> Match:
 def match_correlations(correlations: Array) -> Match:
     """Return the `Match` with the largest total of absolute `correlations`.
 
-    Those are `(m, k)`, of each column of the reference with each source, for `k >= m`.
+    Those are `(m, k)`, of each column of the reference with each source, for `k >= m`. Each column
+    gets a source of its own, by `cheapest_pairing`, and a sign that makes their correlation
+    positive.
     """
     order = cheapest_pairing(-jnp.abs(correlations))
     paired = jnp.take_along_axis(correlations, order[:, None], axis=1)[:, 0]

@@ -99,7 +99,8 @@ class Bootstrap:
         """Return each refitted model, or `of` it, on a leading axis, with NaN for a failed refit.
 
         `of` sees each model anchored to the first fit, so that a function such as `rotate` makes
-        the same choices in every resample.
+        the same choices in every resample. `interval` and `standard_error` summarise the result
+        over that axis.
         """
 
         def value_of(model: Model) -> Any:
@@ -114,6 +115,8 @@ class Bootstrap:
     @verb
     def interval(self, level: float = 0.95, of: Callable[[Any], Any] | None = None) -> Any:
         """Return percentile intervals `(low, high)` for each entry of the model or of `of(model)`.
+
+        Each holds the central share `level` of the usable resamples.
 
         >>> found = jp.bootstrap(jax.random.key(0), jp.poisson(), [0, 1, 1, 2, 6], 50)
         >>> low, high = found.interval(0.9)
@@ -138,7 +141,10 @@ class Bootstrap:
 
 @program
 def _where_usable(values: Any, status: Array) -> Any:
-    """Return `values` `(resamples, ...)`, with NaN for each resample whose `status` is unusable."""
+    """Return `values` `(resamples, ...)`, with NaN for each resample whose `status` is unusable.
+
+    The intervals and the standard errors ignore NaN, and so leave the failed refits out.
+    """
     is_usable = status & _UNUSABLE == 0
     return jax.tree.map(
         lambda array: jnp.where(jnp.expand_dims(is_usable, range(1, array.ndim)), array, jnp.nan),
@@ -284,7 +290,10 @@ def _checked_inputs(
 ) -> _Inputs:
     """Check the options of `bootstrap` against `origin`, and load the data `given` for it.
 
-    `may_pack` says whether sequences may stay end to end, and sparse rows sparse.
+    The options are as in `fit`: `restarts`, `max_steps` and `tol` become the settings, `hard` says
+    what the E-step maximises over in place of summing, and `missing` allows gaps. `may_pack` says
+    whether sequences may stay end to end, and sparse rows sparse. The count of `components` sizes
+    the sample by which the refits are aligned.
     """
     if isinstance(origin, Model):
         origin, hardness = checked_origin(origin, restarts), options.hardness(hard)
@@ -303,7 +312,8 @@ def _is_parametric(parametric: bool | None, origin: Family | Model, rows: Rows) 
 
     By default they are drawn so if there are too few sequences to resample. It raises for sharded
     rows, and for a parametric bootstrap of a family that EM does not fit. It warns if an ordinary
-    bootstrap has fewer than two rows.
+    bootstrap has fewer than two rows. The layout of each part sets the least number to resample,
+    which is 30 for sequences and 0 for a table.
     """
     copies = _total_copies(rows.require_one_device("bootstrap"))
     if parametric is None:
@@ -318,7 +328,8 @@ def _is_parametric(parametric: bool | None, origin: Family | Model, rows: Rows) 
 def _warn_of_troubles(wants_convergence: bool, result: Bootstrap) -> None:
     """Warn of the bits in the status of any resample that the first fit does not have too.
 
-    A refit that did not converge is no trouble unless the tolerance `wants_convergence`.
+    A refit that did not converge is no trouble unless the tolerance `wants_convergence`. The first
+    fit of `result` has had its own warnings.
     """
     ignored = int(result.fit.status) | (0 if wants_convergence else Status.NOT_CONVERGED)
     troubles = np.asarray(result.resamples.status) & ~int(ignored)
@@ -331,7 +342,8 @@ def _copies(rows: Rows) -> np.ndarray:
     """Return `(n,)`: how many independent rows each row stands for, as far as that can be known.
 
     A row with nothing observed stands for none, but in traced data such rows cannot be seen. If the
-    weights are traced too, every row counts as one.
+    weights are traced too, every row counts as one. `_total_copies` adds these up, and
+    `_one_by_one` repeats each row so many times.
     """
     if not is_traced(rows):
         return np.asarray(copies_of(counted_weights_on_host(rows)))
@@ -385,10 +397,12 @@ def _refits(
     is_parametric: bool,
     max_steps: int,
 ) -> Fit:
-    """Call `_refit_all`, with its histories padded so that a new `max_steps` compiles nothing.
+    """Return the refits to `count` resamples of `rows`, of which `batch_size` run at once.
 
-    That is done only if the rows are padded too, and if it takes little memory. The histories are
-    cut back to `max_steps` afterwards.
+    The histories are padded to a standard length, `slots`, so that a new `max_steps` compiles
+    nothing, and are cut back afterwards. They are padded only if the rows are too, and if that
+    takes little memory. If the bootstrap `is_parametric`, each copy of a row first gets a row of
+    its own.
     """
     slots = power_of_four(max(max_steps, options.MAX_STEPS))
     is_padded = rows.count is not None and count * slots <= _MOST_PADDED_HISTORY
@@ -408,7 +422,9 @@ def _refit_all(
     """Return the refits to `count` resamples of `rows`, as one `Fit` with that leading axis.
 
     `batch_size` of them run at once, or by default as many as suit the platform. EM goes on from
-    the first fit, as its only start.
+    the first fit, as its only start. If the bootstrap `is_parametric`, `rows` is only the template
+    of the drawn data. `hard` says what the E-step maximises over in place of summing, and `factor`
+    multiplies the weight of rows with no label.
     """
     key, family, model, sample, settings, hard, factor = problem
     # Aligning takes weights `(rows,)`, without the leading axis that a start needs.

@@ -49,7 +49,10 @@ class Information(NamedTuple):
 
 
 def free_count(model: Model) -> int:
-    """Return `size`, the number of free parameters, which may include redundant ones."""
+    """Return `size`, the number of free parameters, which may include redundant ones.
+
+    Callers need it to size the vector, and to refuse a model that is too large.
+    """
     return len(_row_for_each_free(model))
 
 
@@ -74,7 +77,8 @@ def moved(model: Model, vector: Array) -> Model:
     """Return `model` moved by the `vector` `(size,)` of all its free parameters.
 
     The model asks for them an array at a time, and each request takes the next entries of the
-    vector.
+    vector. The likelihood and the user's quantities are differentiated through this, at a `vector`
+    of zeros.
     """
     taken: dict[str, Array] = {}
 
@@ -105,7 +109,9 @@ def information(model: Model, rows: Rows, size: int) -> Information:
     """Return the `Information` of `rows` about the `size` free parameters of `model`.
 
     It takes one pass. The prior of any pseudocount adds to the gradient and the curvature, but not
-    to the products of the scores.
+    to the products of the scores. The `Form` tells the E-step whether values may be missing, and
+    whether any covariates are whitened, as those of rows with a `basis` are. `along_each` takes a
+    derivative along every free parameter.
     """
     form = Form(rows.may_have_missing, whitened=rows.basis is not None)
 

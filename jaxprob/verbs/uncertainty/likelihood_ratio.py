@@ -86,7 +86,8 @@ def likelihood_ratio_test(
     Data sets are drawn from the fit of `smaller`, with the missing values, the lengths and the
     covariates of `x`, and both families are fitted to each. Either may go without the covariates.
     Drawn series begin where those of `x` did, and autoregressions of two orders are scored on the
-    same positions, as in `select`. The other arguments are as in `bootstrap`.
+    same positions, as in `select`. `resamples` data sets are drawn, `batch_size` at a time. The
+    other arguments are as in `fit`.
 
     >>> one, two = jp.poisson(), jp.mixture(jp.poisson(), 2)
     >>> found = jp.likelihood_ratio_test(jax.random.key(0), one, two, [0, 1, 30, 31], 19)

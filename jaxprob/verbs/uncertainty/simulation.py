@@ -9,7 +9,8 @@ of a sequence is its first values, which an autoregression takes as given. A dra
 its opening from a real sequence, its *donor*.
 
 A *part* is one named array of a product's data, or the only array of any other model. A row's
-*class* is its component in a mixture; in an HMM each position has a class, its state.
+*class* is its component in a mixture; in an HMM each position has a class, its state. A part's
+`support` says what it holds, and has `lags` if it is an autoregression's.
 """
 
 import dataclasses
@@ -49,12 +50,12 @@ def _with_observed_first_states(model: Model, rows: Rows) -> Model:
     """
 
     def freed(inner: Any) -> Model:
-        """Make a model that widens its first state refit it by plain maximum likelihood instead."""
+        """Give `inner` the rule of plain maximum likelihood, if it widens its first state."""
         is_widened = inner.initial_rule is None
         return inner.with_parameters({"initial_rule": "free"}) if is_widened else inner
 
     def with_first_state(inner: Any, other: Any) -> Model:
-        """Give a model that widens its first state that of `other`, its copy after the step."""
+        """Give `inner`, if it widens its first state, that of `other`, its copy after the step."""
         names = inner.first_state_fields() if inner.initial_rule is None else ()
         return inner.with_parameters({name: vars(other)[name] for name in names})
 
@@ -71,7 +72,8 @@ def _shares_of_classes(model: Model, block: Block, rows: Rows) -> Array:
     """Return each sequence's weight `(classes, rows)` in each class of a mixture of series.
 
     `block` holds the decoded `rows`. A sequence that is too short to be scored has no weight, so
-    that it is never a donor.
+    that it is never a donor. `_donors` draws by these weights. `first_scored` is a sequence's first
+    position that has all its lags, and `INCOMPLETE` is the form of the E-step that allows gaps.
     """
     shares = model.lone_e_step(INCOMPLETE).classify(block)[0]
     shares = shares if rows.weights is None else shares * rows.weights
@@ -100,6 +102,7 @@ def simulator(model: Model, rows: Rows) -> Callable[[Array], Rows]:
     Any labels are drawn too. An autoregression keeps the first values of each sequence, which its
     likelihood takes as given. In a mixture a sequence draws its class anew, so it takes the first
     values of a sequence of that class. Whatever needs no key is done here, once for all the draws.
+    Without padding, the `capacity` of `rows` is simply their number.
     """
     parts = zip(rows.supports, rows.lengths, strict=True)
     length = max((size for support, size in parts if support.shape.order), default=None)
@@ -178,7 +181,11 @@ def _with_totals(keys: Iterator[Array], model: Model, drawn: Values, observed: V
 
 
 def _with_gaps(drawn: Array, observed: Array) -> Array:
-    """Return `drawn` in the length and the dtype of `observed`, and missing wherever that is."""
+    """Return `drawn` in the length and the dtype of `observed`, and missing wherever that is.
+
+    A simulated data set then holds no more information than the real one. `simulator` applies this
+    to each part, and `_with_labels` to the labels of states.
+    """
     return jnp.where(
         is_missing(observed), observed, drawn[:, : observed.shape[1]].astype(observed.dtype)
     )

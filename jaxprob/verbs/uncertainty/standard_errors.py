@@ -129,7 +129,11 @@ def errors_by(
 ) -> Any:
     """Check the arguments, and return the standard errors of the quantities that `delta` knows.
 
-    `delta(model, basis, covariance)` applies the delta method, as `compiled_delta` does.
+    `delta(model, basis, covariance)` applies the delta method, as `compiled_delta` does. `given` is
+    the user's data before it is read, and `missing` allows gaps in it. `method` names the estimate
+    of the covariance: the inverse Hessian, the scores' products, or their sandwich. A regression on
+    lags is differentiated in its whitened form, which is more accurate. Errors of NaN give a
+    warning.
     """
     one_of("method", method, METHODS)
     Provenance.of(model, given).require_as_made(model)
@@ -154,7 +158,8 @@ def _errors(delta: Callable[..., Any], method: str, size: int, *inputs: Any) -> 
 
     Its steps hand on matrices `(size, size)`. Only as one program can they take the batch of a
     `vmap` in the same groups, and so never hold those matrices for all of it. `inputs` are the
-    model, the rows and the basis.
+    model, the rows and the basis. `method` names the estimate of the covariance, such as
+    `"hessian"`.
     """
     if not is_tracing():
         return _errors_in_steps(delta, method, size, *inputs)
@@ -170,7 +175,8 @@ def _errors_in_steps(
     """Find the information in `size` free parameters, their covariance, and then the errors.
 
     `model` and `rows` have whitened covariates, and `delta` converts back by `basis`. The errors
-    are NaN if traced rows turn out to be invalid.
+    are NaN if traced rows turn out to be invalid. `method` names the estimate of the covariance,
+    such as `"hessian"`.
     """
     covariance = _covariance(information(model, rows, size), method)
     return rows.unless_invalid(delta(model, basis, covariance))
@@ -189,6 +195,7 @@ def _spectral(matrix: Array, function: Callable[[Array], Array]) -> Array:
     """Return the symmetric `matrix` with `function` applied to its eigenvalues.
 
     A `function` that gives flags makes the projection on the eigenvectors that it flags.
+    `_without_redundancy` builds its projections so.
     """
     values, vectors = eigh((matrix + matrix.T) / 2)
     return matmul(vectors * function(values)[None], vectors.T)
@@ -237,7 +244,8 @@ def _are_interior(totals: Information, curvature: Array) -> Array:
     A boundary lies at infinity in the free parameters. The likelihood flattens exponentially
     towards it, so there its slope is about as large as its curvature, and both are small. A
     parameter with next to no curvature is not interior either. Curvatures are judged beside the
-    mean weight of a row, up to 1, and beside the total weight.
+    mean weight of a row, up to 1, and beside the total weight. `curvature` is the size of the
+    diagonal of the observed information.
     """
     is_weak = curvature < jnp.maximum(
         jnp.minimum(totals.weight / totals.rows, 1), 1e-4 * totals.weight
@@ -255,7 +263,8 @@ def _without_redundancy(
     `observed` and `scores` are the scaled matrices of `Information`. Unlike the curvature, the
     scores show a redundancy exactly, even short of the optimum: an eigenvalue is at most the share
     `least` of the largest. Such a direction is removed if it also has little curvature. Nothing is
-    removed with `2 * size` rows or fewer, whose scores may vanish in a direction for want of rows.
+    removed if `row_count` is `2 * size` or less, since the scores may then vanish in a direction
+    for want of rows. `identity` is the identity matrix `(size, size)`.
     """
     still = _spectral(scores, lambda values: values <= least * values.max())
     # This is the curvature among the directions in which no score moves, and 1 in all the others.
@@ -268,7 +277,11 @@ def _delta(model: Model, basis: Basis | None, covariance: _Covariance, of: Any) 
     """Return the standard errors of `of(model)`, or of the model's own entries if `of` is `None`.
 
     `model` is in the form and the covariates' `basis` in which `covariance` was measured. The
-    function `of` sees the ordinary model, in the user's units.
+    function `of` sees the ordinary model, in the user's units. The gradients of the quantities in
+    the free parameters carry the covariance to them. `anchored` makes `of` settle arbitrary
+    choices, such as a rotation, as it does at the fit, and `unadjusted` undoes any such temporary
+    form. The whitening of a regression's lags has no errors, so it is left out and comes back as
+    zeros.
     """
 
     def quantities(base: Model, vector: Array) -> Any:
@@ -324,7 +337,11 @@ _own_delta = partial(compiled_delta, of=None)
 
 
 def _warn_of_unknown(errors: Any, method: str) -> None:
-    """Warn if any of the `errors` is NaN, with how many are in each array and the likely causes."""
+    """Warn if any of the `errors` is NaN, with how many are in each array and the likely causes.
+
+    `errors_by` calls this on concrete errors. Any `method` but `"hessian"` may use the scores, and
+    so has one more cause: too few rows.
+    """
     counts = {
         jax.tree_util.keystr(path).lstrip(".") or "the result": np.isnan(leaf).sum()
         for path, leaf in jax.tree_util.tree_flatten_with_path(errors)[0]
