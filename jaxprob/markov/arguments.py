@@ -32,7 +32,11 @@ from jaxprob.runtime.tracing import namespace, possibly
 
 
 def any_chain(chain: Any) -> MarkovChain | GaussianChain:
-    """Return the checked `chain`, or the hidden chain of an `HMM`. Raise for any other model."""
+    """Return the checked `chain`, or the hidden chain of an `HMM`. Raise for any other model.
+
+    `checked_model` checks the shapes and values of the arrays, and puts them in the working
+    precision. The verbs that query a chain begin with this.
+    """
     chain = checked_model(chain)
     if isinstance(chain, HMM):
         return MarkovChain(chain.initial, chain.transition, pseudocount=chain.pseudocount)
@@ -48,7 +52,10 @@ def any_chain(chain: Any) -> MarkovChain | GaussianChain:
 
 
 def discrete_chain(chain: Model) -> MarkovChain:
-    """Return `any_chain(chain)`, or raise if its states are not discrete."""
+    """Return `any_chain(chain)`, or raise if its states are not discrete.
+
+    `any_chain` checks the model, and gives the hidden chain of an `HMM`.
+    """
     chain = any_chain(chain)
     if not isinstance(chain, MarkovChain):
         raise TypeError("this needs a MarkovChain, whose states are discrete")
@@ -56,7 +63,11 @@ def discrete_chain(chain: Model) -> MarkovChain:
 
 
 def homogeneous_chain(chain: Model, *, any_order: bool = False) -> MarkovChain:
-    """Return a discrete homogeneous chain, of the first order unless `any_order`, or raise."""
+    """Return a discrete homogeneous chain, of the first order unless `any_order`, or raise.
+
+    Verbs about the long run need this, since they work on a single transition matrix. An `HMM`
+    gives its hidden chain. `chain_sizes.steps` is `None` if all steps share one table.
+    """
     chain = discrete_chain(chain)
     if chain.chain_sizes.steps is not None:
         raise ValueError("this needs a homogeneous chain, and this one changes with time")
@@ -68,8 +79,7 @@ def homogeneous_chain(chain: Model, *, any_order: bool = False) -> MarkovChain:
 def checked_length(chain: MarkovChain | GaussianChain, length: int) -> int:
     """Return `length`, or raise if a distribution for each of so many positions is too large.
 
-    One position takes as many entries as the first state's
-    probabilities, or as its covariance.
+    One position takes as many entries as the first state's probabilities, or as its covariance.
     """
     length = whole_number("length", length, 1)
     entries = (
@@ -94,6 +104,10 @@ def load_evidence(chain: MarkovChain | GaussianChain, evidence: Any, length: int
     `evidence` is a dict from positions to states, or a sequence that may have missing values. The
     result has `length` positions, or more if the evidence goes further. Concrete evidence is
     checked at once, even under the caller's `jit`.
+
+    `Rows` is checked data, as compiled programs take it. `depth` is the size of a Gaussian chain's
+    state, or `None` for a discrete one. `resolve_length` raises if a chain that changes with time
+    ends too soon.
     """
     depth = chain.data_support().shape.depth
     with jax.ensure_compile_time_eval():
@@ -140,6 +154,9 @@ def _read_states(chain: MarkovChain | GaussianChain, values: Any) -> Any:
 
 
 def require_possible(is_possible: Array) -> None:
-    """Raise if the evidence is known to be impossible. A traced flag passes."""
+    """Raise if the evidence is known to be impossible. A traced flag passes.
+
+    A compiled program cannot raise, so it returns this flag, and its verb checks it afterwards.
+    """
     if not possibly(is_possible):
         raise ValueError("the evidence has probability zero under the chain")

@@ -5,8 +5,10 @@ and the `order` states before that. The chain's `Layout`
 (`models/sequences/discrete_chain/layout.py`), which is also called its `chain_sizes`, does the
 counting.
 
-The programs get the data as `Rows`. Traced rows cannot raise, so `rows.unless_invalid` fills a
-result with NaN, or with -1 in integers, if they prove to hold an invalid value.
+The verbs read the data into `Rows`, and their option `missing` says whether it may have gaps. The
+compiled functions under `@reduces_rows` then sum over those rows. Traced rows cannot raise, so
+`rows.unless_invalid` fills a result with NaN, or with -1 in integers, if they prove to hold an
+invalid value.
 """
 
 import jax.numpy as jnp
@@ -36,6 +38,9 @@ def counts(
 ) -> Array:
     """Count each transition that `x` holds whole, in int32 and shaped as a chain's `transition`.
 
+    `x` holds sequences over so many `states`. All steps are counted into one table if
+    `homogeneous`, and otherwise the result has a leading axis of steps.
+
     >>> jp.markov.counts([[0, 0, 1], [1, 1]], 2).tolist()
     [[1, 1], [0, 1]]
     """
@@ -46,7 +51,11 @@ def counts(
 
 @reduces_rows
 def _counts(rows: Rows, layout: Layout) -> Array:
-    """Return the counts of transitions, with an axis for each of their `order + 1` states."""
+    """Return the counts of transitions, with an axis for each of their `order + 1` states.
+
+    This is the compiled part of the verb `counts`. `layout.count_rows` gives the counts of first
+    states, which are dropped, and a table in which the `order` earlier states share one axis.
+    """
     table = layout.count_rows(rows)[1]
     table = table.reshape(*table.shape[:-2], *(layout.states,) * (layout.order + 1))
     return rows.unless_invalid(table)

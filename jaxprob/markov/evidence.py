@@ -5,10 +5,11 @@ Only users call them. The *evidence* is what is known of one sequence. The progr
 (`markov/arguments.py`). It may go on past the `length` that was asked for, so paths are cut to that
 length at the end.
 
-A program cannot raise. It returns a flag that says whether the evidence is possible, and if not it
-fills its paths with NaN, or with -1 for discrete states.
+A *program* is a compiled function, and cannot raise. It returns a flag that says whether the
+evidence is possible, and if not it fills its paths with NaN, or with -1 for discrete states.
 
-`given_start` lets a discrete chain take an observed first state that its `initial` rules out.
+`any_chain` checks a chain, and gives the hidden one of an `HMM`. `given_start` lets a discrete
+chain take an observed first state that its `initial` rules out.
 """
 
 from functools import partial
@@ -40,7 +41,8 @@ from jaxprob.verbs.adjustments import given_start
 def most_likely_path(chain: MarkovChain | GaussianChain, length: int, evidence: Any = ()) -> Array:
     """Return the likeliest sequence, `(length,)` or `(length, d)`.
 
-    `evidence` is as in `marginals`.
+    `evidence` is what is known: a dict from positions to states, or one sequence with missing
+    values. Evidence that is impossible raises an error.
 
     >>> cycle = jp.MarkovChain([0.5, 0.5], [[0.1, 0.9], [0.9, 0.1]])
     >>> jp.markov.most_likely_path(cycle, 4, {3: 0}).tolist()
@@ -77,7 +79,8 @@ def sample_given(
 ) -> Array:
     """Draw sequences `(n, length)` or `(n, length, d)` that agree with `evidence`.
 
-    `evidence` is as in `marginals`.
+    `evidence` is what is known: a dict from positions to states, or one sequence with missing
+    values. Evidence that is impossible raises an error.
 
     >>> rain = jp.MarkovChain([0.5, 0.5], [[1.0, 0.0], [0.5, 0.5]])
     >>> jp.markov.sample_given(jax.random.key(0), rain, 2, 3, {2: 1}).tolist()
@@ -100,7 +103,9 @@ def _drawn_paths(
 
     For a discrete chain, one backward pass serves all the paths. It gives `ahead`, the probability
     of the later evidence from each state, by which each path weighs its steps as it walks forward.
-    A Gaussian chain draws the missing values of the sequence, as it does for `impute`.
+    A Gaussian chain draws the missing values of the sequence, as it does for `impute`. `INCOMPLETE`
+    asks for the E-step that takes gaps, and `draw_plan` sizes the blocks of paths by its working
+    memory.
     """
     x, is_possible = _decoded_evidence(model, rows)
     e_step = stack(model).block_e_step(INCOMPLETE)

@@ -10,7 +10,9 @@ which are -inf for a sequence that the model could not have made, and lead to a 
 
 `given` is the user's data before it is read, and `missing` is the option that allows gaps in it. A
 model that is `HasContinuousStates` or `Forecasts`, such as a state-space model, has methods for one
-sequence, which `along_sequences` applies to each.
+sequence, which `along_sequences` applies to each. `for_each_class` and `for_each_state` apply a
+method of an HMM's E-step to all the sequences, and `read_emitted` reads and aligns the parts of its
+data.
 """
 
 from functools import partial
@@ -149,7 +151,11 @@ def forecast(
 
 
 def _checked_hmm(model: Any, caller: str) -> HMMBase:
-    """Return the checked `model`, or raise in the name of the verb `caller` if it is no HMM."""
+    """Return the checked `model`, or raise in the name of the verb `caller` if it is no HMM.
+
+    `checked_model` checks the arrays' shapes and values. The verbs `filter` and `sample_paths` need
+    this, since their recursions run over discrete hidden states.
+    """
     if not isinstance(model := checked_model(model), HMMBase):
         raise TypeError(f"markov.{caller} needs an HMM, not a {type(model).__name__}")
     return model
@@ -213,7 +219,9 @@ def _chain_states(chain: MarkovChain, support: Support, x: Any, extended: Any) -
     """Return the probabilities of a plain chain's states along `extended(x)`, and the scores.
 
     They are `(n, length, states)` for an array, with no `n` for a 1-D one, and a list for a list.
-    `support` describes the chain's data, and `extended` adds the positions to come.
+    `support` describes the chain's data, and `extended` adds the positions to come. `forecast`
+    keeps those last positions. `by_length` pads a list in groups of similar length, and calls
+    `work` on each.
     """
 
     def work(values: Any, _: int) -> tuple[Any, Any]:
@@ -235,6 +243,8 @@ def _smoothed(chain: MarkovChain, rows: Rows) -> tuple[Array, Array]:
     impossible one, whose probabilities are NaN.
 
     The positions that `forecast` has appended are missing, so their probabilities are the forecast.
+    `rows.map` takes the sequences a block at a time. The E-step of `chain` for data with gaps is
+    built only to size those blocks.
     """
 
     def of_block(block: Block, _: Array) -> tuple[Array, Array]:

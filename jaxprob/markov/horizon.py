@@ -11,6 +11,10 @@ states as the digits of one number. `recursions.Chain` holds it so: `initial` is
 `Chain.advance` takes the contexts' probabilities one step on, and `by_position` turns
 those of successive contexts into each position's probabilities of the states. `to_one` rescales
 rows to sum to 1, so that rounding does not compound.
+
+`any_chain` checks a chain, and gives the hidden one of an `HMM`. `given_start` lets a discrete
+chain take an observed first state that its `initial` rules out. `resolve_length` raises if a chain
+that changes with time ends too soon.
 """
 
 from typing import Any
@@ -95,7 +99,10 @@ def _unconditional(model: MarkovChain | GaussianChain, length: int) -> Any:
         return chain.by_position(_contexts_by_squaring(chain, table, steps))[:length]
 
     def step(probs: Array, matrix: Array | None) -> tuple[Array, Array]:
-        """Advance the contexts' `probs` by one step, and keep their sum at 1 against rounding."""
+        """Advance the contexts' `probs` by one step, and keep their sum at 1 against rounding.
+
+        `matrix` is this step's table, or `None` if all share one. The output is `probs` itself.
+        """
         # For a sum near 1, `2 - sum` is its reciprocal, and needs no division to wait for.
         correction = lax.stop_gradient(2 - probs.sum())
         return chain.advance(probs, table if matrix is None else matrix) * correction, probs
@@ -110,7 +117,9 @@ def _contexts_by_squaring(chain: recursions.Chain, table: Array, steps: int) -> 
     """Return the contexts' probabilities `(steps + 1, contexts)` after 0, 1, ... `steps` steps.
 
     The loop has one turn for each bit of `steps`. Turn `b` applies the `2**b`-th power of the
-    transition matrix to all the rows whose number has that bit, and then squares the power.
+    transition matrix to all the rows whose number has that bit, and then squares the power. `table`
+    is that of the homogeneous `chain`, rescaled. An accelerator takes this way, since it pays for
+    each turn of a loop.
     """
     positions = jnp.arange(steps + 1, dtype=jnp.int32)[:, None]
 
@@ -130,7 +139,9 @@ def _smoothed(model: MarkovChain | GaussianChain, rows: Rows, length: int) -> tu
     """Return the first `length` marginals given the evidence, and whether that is possible.
 
     `rows` holds the evidence, as one sequence with missing values. Where it is impossible or
-    invalid, the marginals are NaN.
+    invalid, the marginals are NaN. `rows.decode` turns the stored values into floats, with NaN
+    where nothing is known. A Gaussian chain then takes Kalman's smoother, and a discrete one
+    forward-backward.
     """
     decoded = rows.decode(rows.parts)
     block, is_possible = decoded.values, rows.valid_rows(decoded)[0]

@@ -2,6 +2,11 @@
 
 Only users call these verbs. A state is *absorbing* if the chain never leaves it, and such states
 are the default targets. Inside this file the targets are a mask `is_target` `(states,)`.
+`transition` is the chain's matrix `[from, to]`, and `to_one` rescales its rows to sum to 1, so that
+rounding does not compound.
+
+An `Absorption` holds, for each state to start from, the mean and the variance of the steps to a
+target, and the probability of each target being the first reached.
 """
 
 from typing import Any, NamedTuple
@@ -39,6 +44,8 @@ class Absorption(NamedTuple):
 @verb
 def absorption(chain: MarkovChain) -> Absorption:
     """Return the result of `hitting`, with the absorbing states as the targets.
+
+    The result says how long the chain takes to be absorbed from each state, and where.
 
     >>> chain = jp.MarkovChain([1, 0], [[0.75, 0.25], [0, 1]])
     >>> jp.markov.absorption(chain).expected_steps.tolist()

@@ -132,7 +132,12 @@ def _in_lanes(transition: Array, scores: Array, may_cut: bool) -> tuple[Lanes, A
 
 @program
 def _forward_backward(initial: Array, transition: Array, scores: Array) -> ForwardBackward:
-    """Return the log-likelihood and the smoothed probabilities, which are NaN if it is -inf."""
+    """Return the log-likelihood and the smoothed probabilities, which are NaN if it is -inf.
+
+    This is the compiled part of `forward_backward`. `_in_lanes` lays the sequence out for the
+    recursion, whose `log_scales` add up to the log-likelihood, and `lanes.restore` puts its
+    posterior back in the order of the positions.
+    """
     lanes, transition, scores = _in_lanes(transition, scores, may_cut=True)
     # A lone matrix has no identity at the end, and its rows need not sum to 1, so the recursion
     # must be told where to stop.

@@ -64,6 +64,8 @@ def residuals(
 
     If the model is right, those of each column are standard normal and independent over time. It
     may be an `HMM`, a `GatedHMM`, a `StateSpace`, an `Autoregression` or a `GaussianChain`.
+    `covariates` are by position, for a model that takes them, and `missing` says whether `x` may
+    have gaps.
 
     A count or a level covers a stretch of probability. With a `key` its residual is drawn from that
     stretch, and is exactly normal. Without one it is the mid-point's, which varies a little less.
@@ -105,6 +107,9 @@ def _residuals_of_hmm(model: Any, rows: Rows, key: Array | None, group: Any) -> 
     of the states given the earlier positions. With a `key`, the residual of a discrete value is
     drawn from its stretch of probability. `group` numbers this call among those on sequences of
     different lengths, so that each call draws other numbers.
+
+    `rows` holds the sequences, and `rows.map` takes them a block at a time. The `Form` tells the
+    E-step whether they may have missing entries.
     """
     e_step, supports = model.lone_e_step(Form(rows.may_have_missing)), model.data_support()
 
@@ -112,7 +117,8 @@ def _residuals_of_hmm(model: Any, rows: Rows, key: Array | None, group: Any) -> 
         """Return the `Tails` of one position's forecast, at its values `row`.
 
         `earlier` `(states,)` is the filtered distribution of the position before, and is ignored at
-        the first.
+        the first. `model_at` gives the plain HMM at the position's `covariates`, and `mixed`
+        averages the states' tails.
         """
         local: Any = model if covariates is None else model_at(model, covariates)
         weights = jnp.where(is_first, local.initial, einsum("i,ij->j", earlier, local.transition))
@@ -122,7 +128,7 @@ def _residuals_of_hmm(model: Any, rows: Rows, key: Array | None, group: Any) -> 
         """Filter a block of sequences, and return their residuals and their log-densities.
 
         Missing covariates take their last known values, and emissions with lags get the earlier
-        positions beside each.
+        positions beside each. `index` numbers the block, so that each draws other numbers.
         """
         filtered, scores = e_step.filtered(block)
         is_first = jnp.broadcast_to(jnp.arange(filtered.shape[1]) == 0, filtered.shape[:2])
@@ -165,9 +171,10 @@ def _uniforms(key: Array, shape: tuple[int, ...]) -> Array:
 def _normal_score(sides: Tails, share: Array | float) -> Array:
     """Return the normal quantile at that `share` of the way through a value's own probability.
 
-    That is the quantile of `(1 - share) P(X < x) + share P(X <= x)`, whose two probabilities differ
-    only for a discrete value. It works from the logarithm of the nearer tail, so it is accurate
-    however far out the value is.
+    `sides` holds the value's `Tails`. The result is the quantile of
+    `(1 - share) P(X < x) + share P(X <= x)`, whose two probabilities differ only for a discrete
+    value. It works from the logarithm of the nearer tail, so it is accurate however far out the
+    value is.
     """
     toward, back = jnp.log(share), jnp.log1p(-share)
     lower = jnp.logaddexp(sides.below + back, sides.up_to + toward)

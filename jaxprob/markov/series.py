@@ -37,8 +37,9 @@ PerSequence = Callable[[Any, Array], Any]
 def smooth(model: Model, x: DataLike, *, missing: bool = True) -> Any:
     """Return the `GaussianMarginals` of the hidden states, given the whole of each sequence.
 
-    `mean` is `(n, length, states)` for an array of sequences, and has no `n` for a 1-D one. A list
-    gives a list, with `mean` `(length, states)` in each.
+    `model` is a `StateSpace`, and `missing` says whether `x` may have gaps. The result's `mean` is
+    `(n, length, states)` for an array of sequences, and has no `n` for a 1-D one. A list gives a
+    list, with `mean` `(length, states)` in each.
 
     >>> level = jp.StateSpace([0.0], [[1.0]], [[1.0]], [[1.0]], [[1.0]], [10.0], [1.0])
     >>> jp.markov.smooth(level, [np.nan, 13.0]).mean.round(3).tolist()
@@ -95,8 +96,9 @@ def along_sequences(
 def _for_each_sequence(model: Any, rows: Rows, function: PerSequence) -> Any:
     """Stack `function(model, sequence)` for all the sequences in `rows`, a block at a time.
 
-    A sequence is taken to need four times the size of the model in working memory, at each
-    position.
+    This is the compiled part of `along_sequences`, and `rows` is the checked data. The blocks bound
+    its memory. A sequence is taken to need four times the size of the model in working memory, at
+    each position.
     """
 
     def of_block(block: Block, _: Array) -> Any:

@@ -3,6 +3,7 @@
 Users call these verbs, as do `plot/` and `markov/horizon.py`. A chain of any order is a first-order
 chain over *contexts*, which are its last `order` states as the digits of one number. Here a *class*
 is a set of states that can all reach one another, and it is *closed* if the chain never leaves it.
+`homogeneous_chain` checks that a model is such a chain, and gives the hidden one of an `HMM`.
 
 The transitions of a `GatedHMM` depend on covariates, so it has a homogeneous chain for each row of
 them.
@@ -75,7 +76,8 @@ def _over_contexts(chain: MarkovChain) -> MarkovChain:
     """Return the chain over contexts, with a dense transition matrix `(contexts, contexts)`.
 
     A context can only move to those that drop its oldest state and add a new one, so all its other
-    entries are 0.
+    entries are 0. This is the compiled part of `first_order`. `recursion_arrays` holds the chain's
+    `table` `(contexts, states)`, and `shift` gives the context after a move.
     """
     arrays = chain.recursion_arrays
     size = len(arrays.initial)
@@ -108,7 +110,8 @@ def _at_covariates(of_rows: Callable[[GatedHMM, Any], Array], model: Any, covari
     """Apply `of_rows(model, table)` to a table of covariates, or to a list of sequences of them.
 
     The positions of a list are joined into one table, and the result is split into a list again. A
-    position whose covariates hold NaN is computed at zeros, and then gets NaN.
+    position whose covariates hold NaN is computed at zeros, and then gets NaN. `rows_of_covariates`
+    checks a table `(n, p)` against the model. The verbs `transitions` and `stationary` share this.
     """
     if not isinstance(model := checked_model(model), GatedHMM):
         raise TypeError(f"only a GatedHMM's moves take covariates, not a {type(model).__name__}'s")
@@ -125,13 +128,21 @@ def _at_covariates(of_rows: Callable[[GatedHMM, Any], Array], model: Any, covari
 
 @program
 def _transitions(model: GatedHMM, rows: Any) -> Array:
-    """Return the transition matrices `(n, states, states)` at the `rows` `(n, p)` of covariates."""
+    """Return the transition matrices `(n, states, states)` at the `rows` `(n, p)` of covariates.
+
+    This is the compiled part of the verb `transitions`. `at_covariates` gives the plain HMM at one
+    row.
+    """
     return jax.vmap(lambda row: model.at_covariates(row).transition)(rows)
 
 
 @program
 def _stationary_at(model: GatedHMM, rows: Any) -> Array:
-    """Return the stationary distributions `(n, states)` at the `rows` `(n, p)` of covariates."""
+    """Return the stationary distributions `(n, states)` at the `rows` `(n, p)` of covariates.
+
+    The verb `stationary` gives these for a `GatedHMM`. Each is where its chain would settle if the
+    covariates stayed at that row.
+    """
     return stationary_of(_transitions(model, rows))
 
 
@@ -191,7 +202,11 @@ def classes(chain: MarkovChain) -> Classes:
 
 @program
 def _classes(edges: Array) -> Classes:
-    """Return the classes of a chain whose possible moves are the flags `edges` `(from, to)`."""
+    """Return the classes of a chain whose possible moves are the flags `edges` `(from, to)`.
+
+    This is the compiled part of the verb `classes`. Each array is `(states,)`: the lowest state of
+    a state's class, whether that class is closed, and its period.
+    """
     reaches = _reachable(edges)
     together = reaches & reaches.T
     labels = together.argmax(1)
@@ -203,7 +218,8 @@ def _classes(edges: Array) -> Classes:
 def _reachable(edges: Array) -> Array:
     """Return `(from, to)`: whether one state leads to the other, in any number of steps or none.
 
-    Each squaring of the matrix doubles the number of steps that it covers.
+    `edges` `(from, to)` flags the possible moves. Each squaring of the matrix doubles the number of
+    steps that it covers. Two states share a class if each leads to the other.
     """
     size = len(edges)
 

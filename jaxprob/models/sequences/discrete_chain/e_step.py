@@ -15,7 +15,8 @@ result, `hidden`, which `statistics`, `fill` and `fill_at_random` get back. Thei
 `(k, rows)` are the weight that each model takes from each row, and `component` `(rows,)` names one
 model for each row. The blocks' statistics are added up for the M-step. `impute` calls `fill`, or
 with a key `fill_at_random`, and `sample` asks `sampler(length)` for a function of
-`(key, component, covariates)`.
+`(key, component, covariates)`. Here `hidden` is the sequences as int32 codes, and under
+`hard.missing` each chain's own filled copy of them.
 """
 
 from functools import partial
@@ -42,7 +43,11 @@ from jaxprob.protocol.parameters.pytree import stack, unstack
 
 
 def _for_each_pair(function: Any, chains: Chain, x: Array) -> Any:
-    """Return `function(chain, sequence)` for each chain and each row, with axes `(k, rows)`."""
+    """Return `function(chain, sequence)` for each chain and each row, with axes `(k, rows)`.
+
+    The passes of `recursions.py` take one chain and one sequence, and this runs them on a stack and
+    a block.
+    """
     return jax.vmap(jax.vmap(function, (None, 0)), (0, None))(chains, x)
 
 
@@ -89,6 +94,9 @@ class ChainEStep(EStep):
         """Return `(k, rows)`: `log initial[first context] + sum log table[context, next state]`.
 
         A context or a transition with a missing state adds nothing, which is right for padding.
+
+        This is the log-probability of sequences `x` with no gaps under each of the `chains`, which
+        needs no recursion.
         """
         layout, k = self.layout, len(chains.initial)
 

@@ -96,7 +96,11 @@ class markov_chain(Family[MarkovChain], HasSolver):
         self.chain_sizes(self.order + 1)
 
     def chain_sizes(self, length: int, k: int = 1) -> Layout:
-        """Return the `Layout` for sequences of `length`. Raise if `k` such chains are too large."""
+        """Return the `Layout` for sequences of `length`. Raise if `k` such chains are too large.
+
+        A chain that changes with time has a table for each of `length - order` steps. The fit and
+        the starts count by the result, so they raise here before any table is made.
+        """
         layout = Layout(
             self.states, self.order, None if self.homogeneous else max(length - self.order, 0)
         )
@@ -110,7 +114,7 @@ class markov_chain(Family[MarkovChain], HasSolver):
 
         `is_by_position` forbids padding their length, since each step then has its own table.
         `expects_departures` asks for a warning of a state that is never left, unless an option has
-        said what becomes of one.
+        said what becomes of one. `is_number` is false for the default pseudocount, a plain 0.0.
         """
         shape = RowShape(
             order=self.order,
@@ -122,7 +126,9 @@ class markov_chain(Family[MarkovChain], HasSolver):
     def own_solver(self, key: Array, rows: Rows) -> Solver:
         """Return the closed form: with nothing missing, counting is the whole fit.
 
-        `closed_form` wraps the finished model as a solver, so that it is reported as any fit is.
+        A fit asks for this in place of EM if its data, `rows`, is complete. Nothing is random, so
+        `key` is not used. `closed_form` wraps the finished model as a solver, so that it is
+        reported as any fit is.
         """
         return closed_form(*self._count(rows))
 
@@ -131,7 +137,9 @@ class markov_chain(Family[MarkovChain], HasSolver):
         """Fit a chain by counting, and return the four arguments of `closed_form`.
 
         They are the model, its log-likelihood `sum(count * log p)`, that plus the prior's term, and
-        empty diagnostics. Rows with no weights are counted exactly, in integers.
+        empty diagnostics. Rows with no weights are counted exactly, in integers. `rows` holds all
+        the sequences, and `rows.total` adds up a function of its blocks. `reduces_rows` compiles
+        the method.
         """
         layout = self.chain_sizes(rows.lengths[0])
 
@@ -155,9 +163,10 @@ class markov_chain(Family[MarkovChain], HasSolver):
     def start_features(self, block: Block, weights: Array) -> Array:
         """Return centred features `(rows, f)` by which a mixture groups whole sequences.
 
-        They are the roots of the frequencies of a sequence's transitions, whose codes are taken
-        modulo `_START_BINS`. A chain that changes with time takes indicators of the state at each
-        position.
+        `block.values` holds the sequences, and `weights` `(rows,)` weights them in the centring.
+        The features are the roots of the frequencies of a sequence's transitions, whose codes are
+        taken modulo `_START_BINS`. A chain that changes with time takes indicators of the state at
+        each position.
         """
         x = block.values
         if not self.homogeneous:
@@ -184,7 +193,8 @@ class markov_chain(Family[MarkovChain], HasSolver):
         def count(arrays: tuple[Array, Array], is_new: Array) -> tuple[Array, Array]:
             """Return each group's counts in a block of sequences, whose weights are `(rows, k)`.
 
-            Blocks may overlap, and `is_new` flags the rows that no earlier one has counted.
+            `arrays` holds the sequences and those weights. Blocks may overlap, and `is_new` flags
+            the rows that no earlier one has counted.
             """
             x, weights = arrays
             return layout.count_weighted(as_codes(x), (weights * is_new[:, None]).T)

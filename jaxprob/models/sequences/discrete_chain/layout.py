@@ -58,13 +58,20 @@ class Layout(NamedTuple):
         return jnp.where(least < 0, self.states**size, code)
 
     def openings(self, x: Array) -> Array:
-        """Return the code `(rows,)` of each first context. One that is cut short is missing."""
+        """Return the code `(rows,)` of each first context. One that is cut short is missing.
+
+        The codes index a chain's `initial`, and a missing one lies just past its end.
+        """
         head = x[:, : self.order]
         head = jnp.pad(head, ((0, 0), (0, self.order - head.shape[1])), constant_values=-1)
         return self.codes(head, self.order)[:, 0]
 
     def transitions(self, x: Array) -> Array:
-        """Return the code of each transition, `(rows, length - order)`."""
+        """Return the code of each transition, `(rows, length - order)`.
+
+        The codes index a flattened table, for scoring and for counting. A transition with a missing
+        state gets `cells`, which lies just past the end.
+        """
         return self.codes(x, self.order + 1)
 
     def shaped(self, flat: Array) -> Array:
@@ -84,7 +91,8 @@ class Layout(NamedTuple):
 
         `count_whole` counts each device's share, and the shares are added. Ragged rows, which
         differ in length, are padded a block at a time, and there a weight of zero marks a row to
-        leave out.
+        leave out. `rows.count` is how many of the stored rows are not padding. A lone chain's fit
+        and `markov.counts` call this.
         """
         if not isinstance(rows, RaggedRows):
             return rows.add_up(self.count_whole(rows.values, rows.count))

@@ -8,8 +8,9 @@ fitting it is *stacked*, with a leading axis of `k` chains (`protocol/model.py`)
 A chain holds `initial`, with an axis for each of its first `order` states, and `transition`, with
 those axes and one for the next state, after an axis of steps unless it is homogeneous. The fields
 `pseudocount`, `unseen` and `initial_rule` are options of the M-step, `estimate`, and `names` are
-those of the states. Conditioning uses the subclass `_GivenStart`, whose `_is_start_given` allows an
-observed first state that `initial` rules out.
+those of the states. The rule `None` lets a sequence begin in any state that the data visits, and
+`"free"` is plain maximum likelihood. Conditioning uses the subclass `_GivenStart`, whose
+`_is_start_given` allows an observed first state that `initial` rules out.
 
 `summary_arrays` yields the tables that `summary` prints. Its `Place` `at` knows the names of
 columns and classes: `at.table(title, values, row names, column names)` labels an array, and
@@ -88,14 +89,21 @@ class MarkovChain(Model, HasStart, HasFirstState):
 
     @property
     def chain_sizes(self) -> Layout:
-        """The numbers of states and of steps, and the order. The model may have leading axes."""
+        """The `Layout` by which sequences are coded and counted for this chain's tables.
+
+        The layout holds the number of states, the order, and the number of steps, or `None` if the
+        chain is homogeneous. The model may have leading axes.
+        """
         is_homogeneous = self.transition.ndim == self.initial.ndim + 1
         steps = None if is_homogeneous else self.transition.shape[-self.order - 2]
         return Layout(self.initial.shape[-1], self.order, steps)
 
     @property
     def recursion_arrays(self) -> Chain:
-        """The arrays as `recursions.py` takes them, with the axes of past states made one."""
+        """The arrays as `recursions.py` takes them, with the axes of past states made one.
+
+        The E-step and the verbs run their forward, backward and Viterbi passes on this form.
+        """
         states, order, steps = self.chain_sizes
         initial = self.initial.reshape(*self.initial.shape[:-order], states**order)
         table = self.transition.reshape(*self.transition.shape[: -order - 1], states**order, states)
@@ -120,11 +128,19 @@ class MarkovChain(Model, HasStart, HasFirstState):
         return refined(super().declared_fields(), initial=initial, transition=transition)
 
     def first_state_fields(self) -> tuple[str, ...]:
-        """Name the first state's fields, which simulation refits if `initial_rule` is `None`."""
+        """Name the first state's fields, which simulation refits if `initial_rule` is `None`.
+
+        A fit under that rule can widen the first state, so that a new sequence may begin anywhere.
+        Simulated sequences should instead begin as those of the data do.
+        """
         return ("initial",)
 
     def given_first_states(self) -> "MarkovChain":
-        """Return a copy that can be conditioned on first states which `initial` rules out."""
+        """Return a copy that can be conditioned on first states which `initial` rules out.
+
+        A fitted chain may give no probability to a state in which no sequence began, yet a user may
+        ask what follows it. Conditioning and forecasts therefore use this copy.
+        """
         return _GivenStart(**vars(self))
 
     def data_support(self) -> Support:
@@ -139,8 +155,10 @@ class MarkovChain(Model, HasStart, HasFirstState):
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
         """Return the E-step that scores, counts, draws and fills sequences under this stack.
 
-        `form` says whether they may have gaps, and `hard` whether those take their likeliest
-        states.
+        `form` holds flags that choose an implementation, and only `form.missing` matters here. The
+        flag allows gaps in the sequences, which the default, `COMPLETE`, does not. Under
+        `hard.missing` the gaps take their likeliest states, while the default, `SOFT`, sums over
+        them.
         """
         return ChainEStep(self.recursion_arrays, self.chain_sizes, form, hard)
 
@@ -148,7 +166,8 @@ class MarkovChain(Model, HasStart, HasFirstState):
         """Return the chains whose probabilities are in proportion to `counts + pseudocount`.
 
         `statistics` holds the expected counts of first contexts and of transitions. `estimate` has
-        the rules for states that were never first, or never left.
+        the rules for states that were never first, or never left. The `Diagnostics`, which would
+        report a collapse, are always empty.
         """
         following = estimate(statistics, self.chain_sizes, self, self.initial_rule)
         changes = {"initial": following.initial, "transition": following.transition}
@@ -230,7 +249,10 @@ class _GivenStart(MarkovChain, Adjusted):
 
 
 def frequencies(counts: Array) -> Array:
-    """Return `counts` over their total along the last axis, or the uniform if that is zero."""
+    """Return `counts` over their total along the last axis, or the uniform if that is zero.
+
+    The M-step normalises its counts by this, and conditioning its reweighted tables.
+    """
     return ratio(counts, counts.sum(-1, keepdims=True), 1 / counts.shape[-1])
 
 
@@ -298,8 +320,9 @@ def _at_positions(chain: Chain, x: Array, positions: np.ndarray) -> tuple[Array,
     ) -> tuple[Any, None]:
         """Multiply in one more table. At a kept position, store the span and begin the next.
 
-        `state` holds the product since the last kept position, and the spans so far. `inputs` holds
-        the row of `ahead` and the slot of the position that this step enters.
+        `matrix` is the chain's own table at this step. `state` holds the product since the last
+        kept position, and the spans so far. `inputs` holds the row of `ahead` and the slot of the
+        position that this step enters.
         """
         (since_kept, spans), (likelihoods, slot) = state, inputs
         product = matmul(since_kept, frequencies(matrix * likelihoods[None]))

@@ -55,7 +55,10 @@ class Chain:
 
     @property
     def digits(self) -> np.ndarray:
-        """The states of each context, `(order, contexts)`, oldest first."""
+        """The states of each context, `(order, contexts)`, oldest first.
+
+        The passes compare these with observed states, and turn a drawn context back into states.
+        """
         return np.indices((self.states,) * self.order, np.int32).reshape(self.order, -1)
 
     def shift(self, context: Array, state: Array) -> Array:
@@ -69,7 +72,9 @@ class Chain:
     def scan(self, step: Callable[..., Any], carry: Any, inputs: Any, reverse: bool = False) -> Any:
         """Scan `step(carry, matrix, input)` over the first transitions, one for each input.
 
-        `matrix` is that step's table `(contexts, states)`. The result is that of `lax.scan`.
+        `matrix` is that step's table `(contexts, states)`. `carry`, `reverse` and the result are as
+        in `lax.scan`. A pass can thereby be written once, whether or not the chain changes with
+        time.
         """
         count = len(jax.tree.leaves(inputs)[0])
 
@@ -112,7 +117,11 @@ class Chain:
         return (state < 0) | (self.digits[-1] == state)
 
     def opening(self, x: Array) -> Array:
-        """Return flags `(contexts,)` for those that agree with the first positions of `x`."""
+        """Return flags `(contexts,)` for those that agree with the first positions of `x`.
+
+        Those are its first `order` positions, and a missing one agrees with any state. The passes
+        rule out the other first contexts by these flags.
+        """
         head = x[: self.order, None]
         return ((head < 0) | (self.digits[: len(head)] == head)).all(0)
 
@@ -149,7 +158,10 @@ def before_padding(is_observed: Array) -> Array:
 
 
 def _normalized(probs: Array) -> Array:
-    """Scale `probs` to sum to 1 on the last axis, or give zeros if the evidence is impossible."""
+    """Scale `probs` to sum to 1 on the last axis, or give zeros if the evidence is impossible.
+
+    The passes rescale by this at each step, so that a long product does not underflow.
+    """
     return ratio(probs, probs.sum(-1, keepdims=True))
 
 
@@ -215,7 +227,11 @@ def backward_pass(chain: Chain, x: Array, best_until: Array | None = None) -> Ar
 
 
 def smooth(chain: Chain, x: Array) -> Array:
-    """Return each position's probabilities `(length, states)` given `x`, or zeros if impossible."""
+    """Return each position's probabilities `(length, states)` given `x`, or zeros if impossible.
+
+    This is forward-backward. `impute`, `markov.marginals` and `markov.forecast` read the missing
+    positions from it.
+    """
 
     def step(probs: Array, matrix: Array, state: Array) -> tuple[Array, Array]:
         """Filter one position: advance `probs`, and condition them on its observed `state`."""

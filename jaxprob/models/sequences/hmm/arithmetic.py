@@ -60,6 +60,7 @@ def _reduce(pairwise: Callable[..., Array], whole: Callable[..., Array], terms: 
 
 
 def sum_over_states(terms: Array) -> Array:
+    """Return the sum `(..., 1, lanes)` of a vector, in a form that fuses if the states are few."""
     return _reduce(operator.add, jnp.sum, terms)
 
 
@@ -72,7 +73,11 @@ def peak(scores: Array) -> Array:
 
 
 def less(scores: Array, shift: Array) -> Array:
-    """Return `scores - shift`, in which -inf stays -inf even if the shift is -inf too."""
+    """Return `scores - shift`, in which -inf stays -inf even if the shift is -inf too.
+
+    This divides in logarithms. An impossible sequence has a peak and a total of -inf, and a plain
+    subtraction would turn it to NaN.
+    """
     return scores - jnp.maximum(shift, jnp.finfo(scores.dtype).min)
 
 
@@ -147,9 +152,10 @@ class Logarithmic(_Transitions):
     def transitions(self, earlier: Array, later: Array, weights: Array) -> Array:
         """Return the expected counts of moves, `(from, to)`.
 
-        They are the sum over turns and lanes of `weights * exp(earlier[i] + log P[i, j] +
-        later[j])`. `earlier` and `later` are those fields of a `recursions.Smoothed`, `(turns,
-        states, lanes)`, and `weights` is `(turns, lanes)`.
+        They are the sum over turns and lanes of
+        `weights * exp(earlier[i] + log P[i, j] + later[j])`. `earlier` and `later`
+        `(turns, states, lanes)` are the forward and the backward factor of each move's posterior,
+        and `weights` is `(turns, lanes)`.
         """
         pairs = earlier[:, :, None] + self.matrix[None, ..., None] + later[:, None]
         return (jnp.exp(pairs) * weights[:, None, None]).sum((0, 3))
@@ -240,7 +246,8 @@ class Scaled(_Transitions):
         """Return the expected counts of moves, `(from, to)`.
 
         They are `P[i, j]` times the sum over turns and lanes of `weights * earlier[i] * later[j]`.
-        The shapes are as in `Logarithmic.transitions`.
+        `earlier` and `later` `(turns, states, lanes)` are the forward and the backward factor of
+        each move's posterior, and `weights` is `(turns, lanes)`.
         """
         return self.transition * einsum("tib,tjb->tij", earlier * weights[:, None], later).sum(0)
 

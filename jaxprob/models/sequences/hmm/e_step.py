@@ -12,8 +12,9 @@ components, whose E-step is `inner`. The work has three stages:
     3. Give `inner` the states' posterior as responsibilities, for its statistics or to fill gaps.
 
 A *lane* is a sequence or a piece of one, side by side with others, and a *turn* is one position of
-every lane (`lanes.py`). It is not the lane of the search, which `Form.lanes` counts. A position is
-*live* up to the last observed or labelled one of its sequence; the rest is padding.
+every lane (`lanes.py`). It is not the lane of the *search*, which runs EM from many starts, and
+which `Form.lanes` counts. A position is *live* up to the last observed or labelled one of its
+sequence; the rest is padding.
 
 `HMMEStep` holds `initial` `(models, states)` and `transition` `(models, from, to)`. `form.missing`
 says that single entries may be NaN, and `hard.components` that EM takes only Viterbi's path. Stage
@@ -116,7 +117,10 @@ class Hidden(NamedTuple):
 
 
 def observed_positions(values: Values) -> Array:
-    """Return whether each position has an observed entry in any part. The last axis is dropped."""
+    """Return whether each position has an observed entry in any part. The last axis is dropped.
+
+    A position with none is a gap or padding, and the emissions take no weight from it.
+    """
     parts = ((~is_missing(part)).any(-1) for part in jax.tree.leaves(values))
     return functools.reduce(operator.or_, parts)
 
@@ -151,7 +155,10 @@ def as_positions(block: Any) -> Any:
 
 
 def _zero_filled(block: Any) -> Any:
-    """Return the arrays of `block` with zeros for missing entries, so that NaN cannot spread."""
+    """Return the arrays of `block` with zeros for missing entries, so that NaN cannot spread.
+
+    Covariates and the Gumbel noise of drawn paths need this, at gaps and in the padding of lanes.
+    """
     return jax.tree.map(lambda part: jnp.where(is_missing(part), 0, part), block)
 
 
@@ -159,6 +166,8 @@ def _in_domain(support: Support, part: Array) -> Array:
     """Fill the missing positions of `part` with a value that its model can take.
 
     They get no weight, but a zero would still give a family of positive values a statistic of NaN.
+    `support` describes the values that the part's model takes, and the `stand_in` of their domain
+    is one that is valid.
     """
     filling = 0 if support.values.domain == "real" else DOMAINS[support.values.domain].stand_in
     return jnp.where(is_missing(part), jnp.asarray(filling, part.dtype), part)
@@ -167,7 +176,8 @@ def _in_domain(support: Support, part: Array) -> Array:
 def with_covariates_filled(block: Block) -> Block:
     """Return `block` with zeros for missing covariates.
 
-    Covariates can be missing only at positions where nothing is observed, so any number serves.
+    Covariates can be missing only at positions where nothing is observed, so any number serves. A
+    NaN would spread into the emissions' sums, even with no weight.
     """
     return block._replace(covariates=_zero_filled(block.covariates))
 
@@ -176,6 +186,7 @@ def _if_possible(results: Array, scores: Array) -> tuple[Array, Array]:
     """Return `results` and `scores` `(rows,)`, with NaN or -1 in the results of impossible rows.
 
     The scores are log-densities of sequences, and -inf marks one that the model cannot produce.
+    Such a sequence has no posterior and no path, so the verbs must not get numbers for it.
     """
     return nan_unless(scores > -jnp.inf, results), scores
 
@@ -207,7 +218,8 @@ class HMMEStep(ClassEStep):
     ) -> None:
         """Take `initial` `(models, states)`, `transition` `(models, from, to)` and their emissions.
 
-        `emissions` is one stack of `models * states` components.
+        `emissions` is one stack of `models * states` components. `form` and `hard` choose the
+        implementation of their E-step too, and `supports` describes the data that they take.
 
         `row_cost` and `entry_cost` are the working memory of a sequence and of each of its entries,
         which size the blocks. `cancellation` is how far the emissions' form magnifies rounding.
@@ -226,7 +238,11 @@ class HMMEStep(ClassEStep):
         self.entry_cost = -(-_ARRAYS_OF_STATES * initial.size // columns)
 
     def _for_each_model(self, function: Callable[..., Any], scored: _Scored) -> Any:
-        """Return `function(initial, transition, scores)` for each model, with models as axis 1."""
+        """Return `function(initial, transition, scores)` for each model, with models as axis 1.
+
+        This is stage 2: `function` is a recursion of `recursions.py`, which takes a single model,
+        and `scored` supplies its transitions and scores.
+        """
         return over_models(function, (self.initial, scored.transition), (scored.scores,))
 
     def _transitions(self, block: Block, lanes: Lanes) -> tuple[Array, Any]:
@@ -239,7 +255,9 @@ class HMMEStep(ClassEStep):
     def _turns_at_once(self, lanes: Lanes) -> int:
         """Return how many turns the emissions take at once: about as many as fill their block.
 
-        A CPU with many lanes takes one turn, since the scores then need no transposing.
+        The emissions' working memory is bounded by this, and `block_rows` is how many rows fit
+        their budget. A CPU with many lanes takes one turn, since the scores then need no
+        transposing.
         """
         count = lanes.rows * lanes.pieces
         most = max(self.inner.block_rows(self.columns) // count, 1)
@@ -381,7 +399,10 @@ class HMMEStep(ClassEStep):
         return jnp.moveaxis(weights, 0, 2).reshape(self.initial.size, -1)
 
     def finish(self, statistics: HMMStatistics) -> HMMStatistics:
-        """Let the emissions convert their total over all blocks to the form their M-step takes."""
+        """Let the emissions convert their total over all blocks to the form their M-step takes.
+
+        A pass calls this once, after its last block. The chain's own counts need no conversion.
+        """
         return statistics._replace(emissions=self.inner.finish(statistics.emissions))
 
     def classify(self, block: Block) -> tuple[Array, Array]:
@@ -443,7 +464,11 @@ class HMMEStep(ClassEStep):
         return self._for_each_model(walk, scored)
 
     def fill(self, hidden: Hidden, responsibilities: Array) -> Values:
-        """Return the emissions' guesses for the gaps, under the posterior of models and states."""
+        """Return the emissions' guesses for the gaps, under the posterior of models and states.
+
+        The result is `(rows, length, d)` for each part. The emissions' `fill` averages over their
+        components, each weighted by its model's responsibility times its state's posterior.
+        """
         lanes = hidden.scored.lanes
         weights = lanes.spread(responsibilities)[None, :, None]
 
@@ -462,7 +487,10 @@ class HMMEStep(ClassEStep):
         paths = jnp.take_along_axis(self._paths(scored, path_key)[0], component[None, None], 1)
 
         def draw(inferred: Any, states: Array, index: Array) -> Values:
-            """Draw the gaps of the group of turns with this `index`, from their drawn `states`."""
+            """Draw the gaps of the group of turns with this `index`, from their drawn `states`.
+
+            `inferred` is what the emissions' `infer` found at those turns.
+            """
             own_key = jax.random.fold_in(inner_key, index)
             return self.inner.fill_at_random(own_key, inferred, states.ravel())
 
@@ -503,6 +531,7 @@ class HMMEStep(ClassEStep):
     def _draw_paths(self, key: Array, component: Array, covariates: Any, length: int) -> Array:
         """Return paths `(rows, length)` drawn from the prior of each row's model, its `component`.
 
+        `sample` then draws the emissions along them. Alias tables give each state in constant time.
         Only the override for gates reads `covariates`.
         """
         # The first state is drawn from one more row of each table.
@@ -510,7 +539,7 @@ class HMMEStep(ClassEStep):
         tables, states = alias_tables(lax.stop_gradient(rows)), self.initial.shape[1]
 
         def step(previous: Array, bits: Array) -> tuple[Array, Array]:
-            """Draw each row's next state from a random word, by its `previous` state's table."""
+            """Draw each row's next state from random `bits`, by its `previous` state's table."""
             state = alias_draw(tables, component * (states + 1) + previous, bits)
             return state, state
 

@@ -3,7 +3,8 @@
 A start samples positions from the sequences (`positions.py`), splits them into a group for each
 state (`grouping/fresh.py`), and starts the emissions from those groups as a mixture would. The
 transitions come from how the groups follow each other. `fitting/` asks for starts through `Family`,
-and the search through `HasGroups`, whose "rows" are here the sampled positions.
+and the *search*, which runs EM from many of them, asks through `HasGroups`, whose "rows" are here
+the sampled positions.
 
 A *run* is a few consecutive positions. Starts take turns to group single positions and whole runs,
 which finds regimes that single positions do not show.
@@ -93,7 +94,11 @@ class hmm(Family[Any], HasGroups):
     numeric_options = ("pseudocount",)
 
     def __post_init__(self) -> None:
-        """Raise for an option that is invalid, or that does not go with `gating`."""
+        """Raise for an option that is invalid, or that does not go with `gating`.
+
+        `require_rows` refuses emissions that are sequences themselves. `is_number` is false for the
+        default pseudocount, a plain 0.0.
+        """
         require_rows(checked_em_family(self.family))
         object.__setattr__(self, "states", whole_number("states", self.states, 1))
         object.__setattr__(self, "pseudocount", numeric_option("pseudocount", self.pseudocount))
@@ -108,11 +113,20 @@ class hmm(Family[Any], HasGroups):
         whole_number("states", self.states, 1, MOST_SEEDED_COMPONENTS)
 
     def data_support(self) -> Any:
-        """Describe the data for `data/` to read: sequences of the rows that the emissions take."""
+        """Describe the data for `data/` to read: sequences of the rows that the emissions take.
+
+        A `Support` says what values and shapes a family takes, and `Support.emitted` turns that of
+        a row into that of sequences of such rows. A product of emissions has a dict of them.
+        """
         return jax.tree.map(Support.emitted, self.family.data_support())
 
     def covariate_support(self) -> Support | None:
-        """Describe the covariates by position that emissions and gates share, or return `None`."""
+        """Describe the covariates by position that emissions and gates share, or return `None`.
+
+        `data/` reads the user's covariates by the result. A *gate* is the regression of a state's
+        moves on them. `covariates_of` joins the two descriptions, and raises if their widths
+        differ.
+        """
         of_gate = Support.of_covariates() if self.gating else None
         return jax.tree.map(
             Support.emitted, covariates_of(self.family.covariate_support(), of_gate)
@@ -136,7 +150,8 @@ class hmm(Family[Any], HasGroups):
         """Return whether the emissions' model would hold every position, as a KDE does.
 
         The fit then gives all the data to the start. The emissions' family is asked with empty
-        tables that have the columns of one position of `values`.
+        tables that have the columns of one position of `values`. `count`, the number of sequences
+        in all the data, is not passed on.
         """
         rows = jax.tree.map(lambda part: np.empty((0, part.shape[-1])), values)
         return self.family.keeps_all_rows(rows, 0)
@@ -165,11 +180,19 @@ class hmm(Family[Any], HasGroups):
 
     @property
     def group_counts(self) -> tuple[int, int]:
-        """The groups that a start needs, and its slots for them, of which none is spare."""
+        """The number of groups that a start needs, and the number of *slots* in its arrays.
+
+        A slot is room for one group. `select` gives a mixture spare ones, but an HMM has just one
+        for each state.
+        """
         return self.states, self.states
 
     def groupable_rows(self, sample: Sample) -> Groupable:
-        """Return a sample of the sequences' positions, with features to group them by."""
+        """Return a sample of the sequences' positions, with features to group them by.
+
+        Every start begins with this. The result is marked with `sample.restart`, which decides
+        whether single positions or whole runs are grouped.
+        """
         sample = sample._replace(block=emitted(sample.block, self.covariate_support() is not None))
         positions = _groupable_positions(
             self.family.start_features, self.data_support(), sample, self.states
@@ -184,7 +207,8 @@ class hmm(Family[Any], HasGroups):
     def lone_start(self, key: Array, sample: Sample) -> HMMBase:
         """Return `block_start` for one model, with the grouping left out of this family's program.
 
-        The grouping can then run in NumPy, or in programs that all families share.
+        The grouping can then run in NumPy, or in programs that all families share. `block_start` is
+        the start for a stack, and this one gives a model with no such axis.
         """
         positions = self.groupable_rows(sample)
         return self.start_from_members(key, positions, positions.groups(key, *self.group_counts))
@@ -193,6 +217,7 @@ class hmm(Family[Any], HasGroups):
         """Return one HMM, not stacked, with a state for each group of the positions `rows`.
 
         `lone_start` passes the `members` that k-means found, and the search passes its own.
+        `compiled_start` runs `_from_groups` as a compiled program, and drops the axis of the stack.
         """
         return compiled_start(self._from_groups, key, rows, members)
 

@@ -8,8 +8,11 @@ state on the `p` covariates `u` of the position that is entered.
 Staying is the reference, so the diagonals are zero. A `Gate` takes its class 0 as the reference, so
 each row is reordered on the way to one. The M-step is one Newton step for each gate.
 
-The rest is as in `model.py` and `e_step.py`. Stacked arrays have a leading axis of `models`. A
-*lane* is a sequence or a piece of one, and a *turn* is one position of every lane (`lanes.py`).
+The rest is as in `model.py` and `e_step.py`. A `form` holds flags that choose an implementation of
+the E-step: `missing` allows NaN, and `whitened` says that the covariates have a mean of zero and
+unit covariance, as in a fit. Under `hard.components`, EM takes only Viterbi's path. Stacked arrays
+have a leading axis of `models`. A *lane* is a sequence or a piece of one, and a *turn* is one
+position of every lane (`lanes.py`).
 
 The model holds `initial`, `emissions`, `intercept` `(..., from, to)` and `coefficients`
 `(..., p, from, to)`. `_Moves` is the *domain* of the last two: the object by which a field's
@@ -104,17 +107,27 @@ class GatedHMM(HMMBase, LinearInCovariates):
 
     @property
     def _linear(self) -> Linear:
-        """The log-odds as a linear predictor for each `from`, with slopes `(..., from, p, to)`."""
+        """The log-odds as a linear predictor for each `from`, with slopes `(..., from, p, to)`.
+
+        The E-step and `at_covariates` evaluate the transitions by it, and a fit converts it to
+        whitened covariates and back. Unlike `_gate`, it keeps the states in their own order.
+        """
         return Linear(self.intercept, self.coefficients.swapaxes(-3, -2))
 
     @property
     def _gate(self) -> Gate:
-        """The gates, with leading axes `(..., from)`. Class 0 of each is staying."""
+        """The gates, with leading axes `(..., from)`. Class 0 of each is staying.
+
+        The M-step works on this form, so that it can share the Newton step of a gated mixture.
+        """
         slopes = _staying_first(self.coefficients).swapaxes(-3, -2)
         return Gate(_staying_first(self.intercept), slopes)
 
     def _with_gate(self, gate: Gate) -> Self:
-        """Return a copy whose transitions are those of `gate`, which is laid out as `_gate` is."""
+        """Return a copy whose transitions are those of `gate`, which has staying as class 0.
+
+        The M-step stores its result by this, which puts each row back in the order of the states.
+        """
         tables = gate.intercept, gate.coefficients.swapaxes(-3, -2)
         intercept, slopes = (_staying_first(table, undo=True) for table in tables)
         return self.with_parameters({"intercept": intercept, "coefficients": slopes})
@@ -134,28 +147,34 @@ class GatedHMM(HMMBase, LinearInCovariates):
         return refined(super().declared_fields(), intercept=domain, coefficients=domain)
 
     def covariate_support(self) -> Support | None:
-        """Describe the `p` covariates at each position, and raise if the emissions take others."""
+        """Describe the `p` covariates at each position, and raise if the emissions take others.
+
+        `data/` reads the user's covariates by the result. `emitted` turns the description of one
+        row into that of sequences, and `covariates_of` joins it to that of the emissions.
+        """
         of_gate = Support.of_covariates(self.coefficients.shape[-3]).emitted()
         return covariates_of(of_gate, super().covariate_support())
 
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> HMMEStep:
         """Return the E-step that scores, counts, draws and fills sequences under this stack.
 
-        `form` says whether values may be missing, and `hard` whether EM takes only Viterbi's path.
+        `form` and `hard` hold for the emissions too. The defaults, `COMPLETE` and `SOFT`, take no
+        missing entries, and sum over all paths.
         """
         return _GatedEStep(self, form, hard)
 
     def _next_transitions(
         self, statistics: HMMStatistics, first: Array
     ) -> tuple[Self, Diagnostics]:
-        """Return a copy after one Newton step of every gate.
+        """Return a copy after one Newton step of every gate, and the diagnostics of that step.
 
         The step adds `inverse(curvature) @ gradient` to a gate's intercepts and slopes.
-        `statistics.transition` is what `_gate_statistics` gives, with a leading axis of models. The
-        step may overshoot, so `fitting/loop/em.py` shortens it afterwards by `with_safe_step`.
+        `statistics.transition` holds the counts of moves, and the gradients and curvatures, with a
+        leading axis of models. The step may overshoot, so `fitting/loop/em.py` shortens it
+        afterwards by `with_safe_step`.
 
         `first` `(models, states)` holds the counts of first states, of which only the shape is
-        used.
+        used. The diagnostics say whether the covariates are collinear, or separate the moves.
         """
         counts, sums = merge_axes(statistics.transition, 2)
         gate = Gate(*merge_axes(tuple(vars(self._gate).values()), 2))
@@ -207,15 +226,20 @@ class GatedHMM(HMMBase, LinearInCovariates):
         return self.with_parameters({"intercept": intercept * is_move, "coefficients": slopes})
 
     def at_covariates(self, covariates: Array) -> HMM:
-        """Return the plain HMM with the transitions at one row `(p,)` of covariates."""
+        """Return the plain HMM with the transitions at one row `(p,)` of covariates.
+
+        `markov.transitions`, `markov.stationary` and the residuals need such a fixed matrix. The
+        model is not stacked, and its emissions are left as they are.
+        """
         transition = normalize(self._linear.at(covariates), -1)[0]
         return HMM(self.initial, transition, self.emissions, initial_rule=self.initial_rule)
 
     def with_safe_step(self, previous: Self, radius: Array) -> tuple[Self, Array]:
         """Shorten the Newton step from `previous` to this model until it must raise the objective.
 
-        The second result is the most that the whole step changes any log-odds, for covariates
-        within `radius` of their centre.
+        EM calls this after each M-step, and `Gate.safeguarded` does the shortening. The second
+        result is the most that the whole step changes any log-odds, for whitened covariates within
+        `radius` of their centre. EM does not stop while that is large.
         """
         gate, reach = self._gate.safeguarded(previous._gate, radius)
         return self._with_gate(gate), reach
@@ -321,8 +345,9 @@ class _GatedEStep(HMMEStep):
     def _count_moves(self, hidden: Hidden, weights: Array) -> Any:
         """Return the counts of moves and the gates' Newton sums, each with axes `(models, from)`.
 
-        `weights` `(turns, models, lanes)` weights the move out of each position. `_gate_sums` has
-        the formulas.
+        `weights` `(turns, models, lanes)` weights the move out of each position. The Newton sums
+        are the gradient and the curvature of each gate's expected log-likelihood, which
+        `_gate_sums` adds up.
         """
         scored = hidden.scored
         turns = max(block_size(4 * self.gate_cost) // weights.shape[2], 1)
@@ -404,10 +429,13 @@ def _gate_sums(moves: Array, counts: Array, covariates: Array) -> tuple[Array, .
 def _gate_statistics(counts: Array, gradient: Array, table: Array) -> tuple[Array, GateStatistics]:
     """Convert the totals of `_gate_sums` to the counts and statistics that `Gate.m_step` takes.
 
-    There is a gate for each of the `k` states. The counts `(k, k)` have staying first. The gradient
-    `(k, free)` and the curvature `(k, free, free)` cover the `free = (k - 1) (1 + p)` coefficients
-    of the other moves. The curvature between moves `a` and `b` out of state `i` is
-    `sum n[i] P[i, a] ((a == b) - P[i, b]) u u'`.
+    There is a gate for each of the `k` states. Let `u = (1, covariates)`, and let `n[i]` be the
+    weight that leaves state `i`. `counts` is `(from, to)`, and `gradient` `(from, to, 1 + p)`.
+    `table` holds upper triangles: first of `sum n[i] u u'`, the `gram`, and then of
+    `sum n[i] P[i, a] P[i, b] u u'` for each pair of ends `a < b`. In the result, the counts
+    `(k, k)` have staying first. The gradient `(k, free)` and the curvature `(k, free, free)` cover
+    the `free = (k - 1) (1 + p)` coefficients of the other moves. The curvature between moves `a`
+    and `b` out of state `i` is `sum n[i] P[i, a] ((a == b) - P[i, b]) u u'`.
     """
     k, _, size = gradient.shape
     # Unpack each upper triangle into a symmetric matrix.

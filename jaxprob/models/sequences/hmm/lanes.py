@@ -97,9 +97,16 @@ class Lanes(NamedTuple):
         return array.reshape(self.rows, -1, *rest)[:, : self.length]
 
     def spread(self, of_rows: Array) -> Array:
-        """Return `(..., lanes)`, in which each lane has its sequence's entry of `(..., rows)`."""
+        """Return `(..., lanes)`, in which each lane has its sequence's entry of `(..., rows)`.
+
+        The E-step gives each piece its sequence's weight and last position by this.
+        """
         return jnp.tile(of_rows, self.pieces)
 
     def sum(self, terms: Array) -> Array:
-        """Return the total `(rows,)` of `terms` `(turns, lanes)` over each sequence."""
+        """Return the total `(rows,)` of `terms` `(turns, lanes)` over each sequence.
+
+        A sequence's log-likelihood is added up so, over its turns and then its pieces. `long_sum`
+        adds in short runs, so that many terms do not drift.
+        """
         return long_sum(long_sum(terms.T).reshape(self.pieces, self.rows).T)

@@ -10,12 +10,14 @@ its *positions* is a row for the emissions.
 An `HMM` holds `initial`, `transition` `(..., from, to)`, the model `emissions`, and a `pseudocount`
 that the M-step adds to its counts. Under the `initial_rule` `"free"`, `initial` follows the counts
 of first states. `None` adds one imaginary sequence that starts as the states are occupied, and
-`"stationary"` ties `initial` to the transitions. `imaginary_rows` is any prior that a search has
-put on the emissions, which the base `KeepsImaginaryRows` applies.
+`"stationary"` ties `initial` to the transitions. `imaginary_rows` is any prior that keeps the
+emissions from collapsing. A *search*, which runs EM from many starts, sets it, and the base
+`KeepsImaginaryRows` applies it. A *lone* model is not stacked.
 
 The E-step's `statistics` hold expected counts: `initial` of first states, `transition` of moves,
 and `occupancy` `(models, states)` of positions, beside the statistics of the `emissions`. `HMMBase`
-leaves four methods on the transitions to its subclasses, since a `GatedHMM` has no one matrix.
+leaves four methods on the transitions to its subclasses, since a `GatedHMM` has no one matrix. An
+M-step's *diagnostics* count the states that are empty or have collapsed, for the fit's status.
 
 `summary_arrays` yields the tables that `summary` prints. Its `Place` `at` knows the names of
 columns and classes: `at.table(title, values, row names, column names)` labels an array.
@@ -76,7 +78,11 @@ class HMMBase(KeepsImaginaryRows, Alignable, HasFirstState):
 
     @property
     def _usual_transition(self) -> Array:
-        """A typical transition matrix `(..., from, to)`, from which `_occupancy` is guessed."""
+        """A typical transition matrix `(..., from, to)`, which each subclass must supply.
+
+        `_occupancy` runs the chain by it, to guess the states' shares of the positions with no
+        data.
+        """
         raise NotImplementedError
 
     def _next_transitions(
@@ -98,12 +104,18 @@ class HMMBase(KeepsImaginaryRows, Alignable, HasFirstState):
 
     @property
     def _inner(self) -> Model:
-        """The model on which `KeepsImaginaryRows` puts its prior."""
+        """The emissions, which are the model that this one wraps.
+
+        The base `KeepsImaginaryRows`, which mixtures share, reads this to put its prior on them.
+        """
         return self.emissions
 
     @property
     def emission_stack(self) -> Model:
-        """The emissions of a stack of HMMs, as one stack of `models * states` components."""
+        """The emissions of a stack of HMMs, as one stack of `models * states` components.
+
+        The E-step can then score a position under every state of every model at once.
+        """
         return merge_axes(self.emissions, 2)
 
     @property
@@ -136,11 +148,19 @@ class HMMBase(KeepsImaginaryRows, Alignable, HasFirstState):
         self.covariate_support()
 
     def data_support(self) -> Any:
-        """Describe the data for `data/` to read: sequences of the rows that the emissions take."""
+        """Describe the data for `data/` to read: sequences of the rows that the emissions take.
+
+        A `Support` says what values and shapes a model takes, and `Support.emitted` turns that of a
+        row into that of sequences of such rows. A product of emissions has a dict of them.
+        """
         return jax.tree.map(Support.emitted, self.emissions.data_support())
 
     def covariate_support(self) -> Support | None:
-        """Describe the emissions' covariates, as one row for each position, or return `None`."""
+        """Describe the emissions' covariates, as one row for each position, or return `None`.
+
+        `data/` reads the user's covariates by the result. `Support.emitted` turns the description
+        of one row into that of sequences of such rows.
+        """
         return jax.tree.map(Support.emitted, self.emissions.covariate_support())
 
     def class_count(self) -> int:
@@ -148,7 +168,11 @@ class HMMBase(KeepsImaginaryRows, Alignable, HasFirstState):
         return self.initial.shape[-1]
 
     def first_state_fields(self) -> tuple[str, ...]:
-        """Name the first state's fields, which simulation refits if `initial_rule` is `None`."""
+        """Name the first state's fields, which simulation refits if `initial_rule` is `None`.
+
+        A fit under that rule can widen the first state, so that a new sequence may begin anywhere.
+        Simulated sequences should instead begin as those of the data do.
+        """
         return ("initial",)
 
     def _with_pseudocount(self, counts: Array, old: Array) -> Array:
@@ -187,15 +211,18 @@ class HMMBase(KeepsImaginaryRows, Alignable, HasFirstState):
         return following.with_parameters(changes), diagnostics
 
     def weight_of_positions(self, statistics: HMMStatistics) -> Array:
-        """Return the positions' total weight, for each unit of which `tol` bounds the gain."""
+        """Return the total weight of the positions, as the size of the data.
+
+        A fit has converged when a step gains less than its option `tol` for each unit of this size.
+        """
         return statistics.occupancy.sum()
 
     def prior_log_density(self) -> Array | float:
         """Return the emissions' prior, with a term for the imaginary sequence of the rule `None`.
 
-        That term, `sum(occupancy * log initial)`, adds to gradients and curvatures but has the
-        value zero. The occupancy changes from step to step, so counting the value would make the
-        objective waver.
+        A fit adds the result to the log-likelihood. That term, `sum(occupancy * log initial)`, adds
+        to gradients and curvatures but has the value zero. The occupancy changes from step to step,
+        so counting the value would make the objective waver.
         """
         prior = super().prior_log_density()
         if self.initial_rule is None:
@@ -237,7 +264,10 @@ class HMMBase(KeepsImaginaryRows, Alignable, HasFirstState):
         return self.with_parameters(changes | self._in_order(order))
 
     def marginal(self, columns: Any) -> Self:
-        """Return the HMM of those columns. It drops any imaginary rows, which have all columns."""
+        """Return a lone model's HMM of only these `columns` of a row, for the verb `marginal`.
+
+        The chain stays as it is. Any imaginary rows are dropped, since they have all the columns.
+        """
         emissions = jax.vmap(lambda emission: emission.marginal(columns))(self.emissions)
         return self.with_parameters({"emissions": emissions, "imaginary_rows": None})
 
@@ -257,7 +287,11 @@ class HMMBase(KeepsImaginaryRows, Alignable, HasFirstState):
         yield from self.emissions.summary_arrays(at.within(states))
 
     def _summary_of_transitions(self, at: Place, states: list[Any]) -> Iterator[NamedArray]:
-        """Yield the parameters of the moves between the `states`, which are given by name."""
+        """Yield the parameters of the moves between the `states`, which are given by name.
+
+        Each subclass must supply this, and `summary_arrays` puts its tables between those of the
+        first state and of the emissions.
+        """
         raise NotImplementedError
 
 
@@ -291,21 +325,36 @@ class HMM(HMMBase):
 
     @property
     def _usual_transition(self) -> Array:
-        """The matrix from which the states' usual shares are guessed: here, the only one."""
+        """The matrix from which the states' usual shares are guessed: here, the only one.
+
+        `_occupancy` runs the chain by it, since acceleration and priors need those shares with no
+        data.
+        """
         return self.transition
 
     def _in_order(self, order: Array) -> dict[str, Array]:
-        """Return `transition` by name, with the old state `order[i]` renumbered as `i`."""
+        """Return `transition` by name, with the old state `order[i]` renumbered as `i`.
+
+        `aligned_with` stores the result, to match the states of a bootstrap's refit to those of the
+        first fit.
+        """
         return {"transition": self.transition[order][:, order]}
 
     def with_tied_initial(self) -> "HMM":
-        """Return the model with the stationary distribution as `initial`, if its rule says so."""
+        """Return the model with the stationary distribution as `initial`, if its rule says so.
+
+        Whatever changes the transitions calls this afterwards, so that the two stay tied.
+        """
         if self.initial_rule != "stationary":
             return self
         return self.with_parameters({"initial": stationary_of(self.transition)})
 
     def declared_fields(self) -> list[Declared]:
-        """Declare a stationary `initial` as derived, so that it is neither counted nor moved."""
+        """Declare a stationary `initial` as derived, so that it is neither counted nor moved.
+
+        The result lists each field's axes and constraints. A derived field follows from the others,
+        so BIC does not count it, and gradients and accelerated steps do not change it directly.
+        """
         if self.initial_rule == "stationary":
             return refined(super().declared_fields(), initial=Derived(Distributions()))
         return super().declared_fields()
@@ -313,7 +362,10 @@ class HMM(HMMBase):
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> HMMEStep:
         """Return the E-step that scores, counts, draws and fills sequences under this stack.
 
-        `form` says whether values may be missing, and `hard` whether EM takes only Viterbi's path.
+        `form` holds flags that choose an implementation, for the emissions too. `form.missing`
+        allows single entries to be NaN, which the default, `COMPLETE`, does not. Under
+        `hard.components`, EM takes only Viterbi's path, while the default, `SOFT`, sums over all
+        paths.
         """
         return HMMEStep(self.initial, self.transition, self.emission_stack, form, hard)
 
@@ -340,6 +392,7 @@ class HMM(HMMBase):
 
         The fit adds the result to the log-likelihood, so that the smoothed M-step maximises its
         objective. The base class gives the terms of the emissions and of the rule `None`.
+        `is_number` is false for the default pseudocount, a plain 0.0, which adds nothing.
         """
         if not is_number(self.pseudocount):
             return super().prior_log_density()
@@ -347,7 +400,11 @@ class HMM(HMMBase):
         return super().prior_log_density() + (self.pseudocount * logs).sum()
 
     def moved_by(self, change: "HMM") -> "HMM":
-        """Add an accelerated step's `change` to each array, and tie a stationary start again."""
+        """Add an accelerated step's `change` to each array, and tie a stationary start again.
+
+        Acceleration extrapolates along the steps of EM, and `change` holds a difference for each
+        array.
+        """
         return super().moved_by(change).with_tied_initial()
 
     def moved_by_free(self, free: Free) -> "HMM":

@@ -31,7 +31,10 @@ def messages(ops: Logarithmic, maps: Array, start: Array, reverse: bool = False)
     """
 
     def compose(outer: Array, inner: Array) -> Array:
-        """Return the matrix product in logarithms, shifted so that its largest entry is 0."""
+        """Return the matrix product in logarithms, shifted so that its largest entry is 0.
+
+        The product is the map that applies `inner` first, and then `outer`.
+        """
         product = ops.total(outer[:, None] + inner.swapaxes(0, 1)[None])[:, :, 0]
         return less(product, peak(product).max(0, keepdims=True))
 
@@ -43,7 +46,7 @@ def entering_states(maps: Array, start: Array) -> Array:
     """Return the state `(lanes,)` that a path is in just before each piece.
 
     `maps[state, lane]` is the last state of a piece that follows `state`, and `start` `(rows,)`
-    comes before the first piece.
+    comes before the first piece. `recursions.walk` then follows each piece's path from that state.
     """
 
     def compose(outer: Array, inner: Array) -> Array:
@@ -82,7 +85,10 @@ def _entering(
     behind = jnp.arange(lanes, dtype=jnp.int32)[::way]
 
     def double(spans: Array, shift: Array) -> tuple[Array, None]:
-        """Compose each lane's map with the one `shift` lanes behind it, where there is one."""
+        """Compose each lane's map with the one `shift` lanes behind it, where there is one.
+
+        `spans` holds those maps, each of which then covers twice as many pieces.
+        """
         longer = compose(spans, jnp.roll(spans, way * shift, -1))
         return jnp.where(
             jnp.expand_dims(behind >= shift, range(maps.ndim - 1)), longer, spans

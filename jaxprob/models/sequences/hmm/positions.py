@@ -40,7 +40,9 @@ def sample_positions(sample: Sample, states: int) -> Positions:
     """Return runs of positions from the sequences of `sample`, enough to start so many `states`.
 
     The runs are spread evenly over the usable positions, so padding changes nothing. Each position
-    takes the weights of its sequence, and the sample's `size` is converted from sequences to
+    takes the weights of its sequence, and the sample's `size`, which is how many rows of the data
+    it stands for, is converted from sequences to positions. Its `source`, which holds all the data
+    if a family keeps that, becomes a table of positions too. `block.states` holds any labels of
     positions.
 
     The result holds the new `Sample`, each position's index `sequence * length + position`, and

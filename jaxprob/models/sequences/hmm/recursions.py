@@ -95,7 +95,7 @@ def smooth_roughly(initial: Array, transition: Array, scores: Array, pieces: int
 
     A path that needs a transition of under about 1e-17 then scores too well, but stays finite.
 
-    The search uses this to rank starts, where so rare an error does no harm.
+    A fit that tries many starts uses this to rank them, where so rare an error does no harm.
     """
     smoothed = _smooth(Scaled(transition), initial, scores, pieces, None)[0]
     return smoothed._replace(is_exact=jnp.zeros(1, bool))
@@ -110,6 +110,9 @@ def _smooth(
     likelihood of the later positions given each state. The posterior is `joint * future / overlap`,
     where `overlap` is the sum of that product over the states. It measures how likely a position is
     given all the others, relative to its best emission, and the scalar is its least logarithm.
+
+    `is_last` `(turns, lanes)`, if given, flags each sequence's last position, at which `future`
+    starts afresh. `smooth` reads the scalar, to decide whether scaled probabilities can be trusted.
     """
     peaks = peak(scores)
     emissions = ops.from_logs(less(scores, peaks))
@@ -149,14 +152,20 @@ def _forward(ops: Arithmetic, first: Array, emissions: Array) -> Array:
     """
 
     def step(joint: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
-        """Take a turn under a fixed transition: predict from the last `joint`, and then emit."""
+        """Take a turn under a fixed transition: predict from the last `joint`, and then emit.
+
+        `inputs` holds this turn's emission, and whether it is the first, which begins from `first`.
+        """
         emission, is_first = inputs
         predicted = ops.over(ops.carry(joint), ops.total(joint))
         joint = ops.emit(jnp.where(is_first, first, predicted), emission)
         return joint, joint
 
     def varying(predicted: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
-        """Take a turn whose move leads out of the position: emit, and then predict the next."""
+        """Take a turn whose move leads out of the position: emit, and then predict the next.
+
+        `inputs` holds this turn's emission and its move.
+        """
         emission, move = inputs
         joint = ops.emit(predicted, emission)
         return ops.over(ops.at(move).carry(joint), ops.total(joint)), joint
@@ -224,8 +233,9 @@ def expected_transitions(
 ) -> Array:
     """Return the expected counts of moves `(from, to)`, under a fixed `transition`.
 
-    `weights` `(turns, lanes)` weights the move out of each position. With `hard.components`,
-    `smoothed` describes one path by one-hot vectors, and the counts are that path's.
+    `weights` `(turns, lanes)` weights the move out of each position. The M-step normalises these
+    counts. With `hard.components`, EM takes only Viterbi's path, so `smoothed` describes one path
+    by one-hot vectors, and the counts are that path's.
     """
     if hard.components:
         # The factors are one-hot, so a matrix of ones makes their products plain counts.
@@ -244,8 +254,8 @@ def pair_posteriors(
     """Return the posterior `(turns, from, to, lanes)` of the move out of each position.
 
     It is `earlier[i] * moves[i, j] * later[j]`, where `moves` is a transition that varies, and
-    `earlier`, `later` and `is_exact` are the fields of a `Smoothed`. With `hard.components` the two
-    factors are one-hot, and their product is the answer.
+    `earlier`, `later` and `is_exact` are the fields of a `Smoothed`. With `hard.components`, EM
+    takes only Viterbi's path, so the two factors are one-hot, and their product is the answer.
 
     `gated.py` needs each move apart, since each has covariates of its own.
     """
@@ -268,7 +278,8 @@ def following(array: Array, rows: int) -> Array:
     """Return `array` `(turns, ..., lanes)` with each entry replaced by that of the next position.
 
     A piece's last turn takes the first of the next piece, which lies `rows` lanes on. The entry at
-    the end of a sequence means nothing.
+    the end of a sequence means nothing. Hard EM pairs each state of a path with the next by this,
+    to count the moves.
     """
     return jnp.concatenate([array[1:], jnp.roll(array[:1], -rows, -1)])
 
@@ -342,7 +353,8 @@ def walk(
 
         `previous` is `(cases, lanes)`, with a case for each state that might come before the lane,
         or just one. Its value `states` means that the sequence begins here. All the cases are
-        carried on, and the first is the output.
+        carried on, and the first is the output. `inputs` holds the turn's `evidence`, and the move
+        into it if that varies.
         """
         evidence, matrix = inputs[0], ops.at(inputs[1]).matrix
         # The first state comes from one more row of the table.
@@ -373,6 +385,9 @@ def _scores_ahead(ops: Logarithmic, scores: Array, is_followed: Array, rows: int
     This is the backward pass of `walk`. The score includes the position's own emission, and `ops`
     decides whether it is that of the best path or of all paths. Each turn subtracts the peak of the
     turn after it, so that the scores stay near zero.
+
+    `is_followed` `(turns, lanes)` is false from each sequence's last position on, where nothing
+    lies ahead. If there are more lanes than `rows`, a first pass finds what follows each piece.
     """
     _, states, lanes = scores.shape
 
@@ -380,6 +395,7 @@ def _scores_ahead(ops: Logarithmic, scores: Array, is_followed: Array, rows: int
         """Step back one position. `later` is `(cases, states, lanes)`; case 0 is the output.
 
         There is a case for each state that might follow a piece, or just one once that is known.
+        `inputs` holds the turn's scores, its slice of `is_followed`, and its move if that varies.
         """
         emission, has_next, move = inputs
         future = ops.at(move).carry(later, reverse=True)

@@ -27,7 +27,10 @@ _ROUNDS = 32
 
 
 def stationary_of(transition: Array) -> Array:
-    """Return the stationary distributions `(..., states)` of `(..., states, states)`."""
+    """Return the stationary distributions `(..., states)` of `(..., states, states)`.
+
+    `transition` is `[from, to]`. An HMM with a stationary start takes the result as its `initial`.
+    """
     of_matrices = jnp.vectorize(
         lambda matrix: reduce_chain(matrix).stationary(), signature="(k,k)->(k)"
     )
@@ -62,7 +65,7 @@ def _best_transition(first: Array, moves: Array, transition: Array) -> Array:
     """
 
     def log_tree_sums(matrix: Array) -> tuple[Array, Array]:
-        """Return `sum(first * log w)` and `sum(first) * log(sum(w))`.
+        """Return `sum(first * log w)` and `sum(first) * log(sum(w))`, for the transition `matrix`.
 
         The `w` of the state that is eliminated last is the product of the others' probabilities of
         leaving. Dividing it by that state's stationary probability gives `sum(w)`.
@@ -75,9 +78,9 @@ def _best_transition(first: Array, moves: Array, transition: Array) -> Array:
     def improve(_: Array, matrix: Array) -> Array:
         """Scale each entry by the terms of its gradient that raise it, over those that lower it.
 
-        An entry times the derivative of a tree sum's logarithm is the expected count of that edge.
-        The terms with a row's totals come from the constraint that the row sums to 1. At the
-        maximum the ratio is 1.
+        This is one round of the iteration on `matrix`. An entry times the derivative of a tree
+        sum's logarithm is the expected count of that edge. The terms with a row's totals come from
+        the constraint that the row sums to 1. At the maximum the ratio is 1.
         """
         added, removed = (matrix * slope for slope in jax.jacrev(log_tree_sums)(matrix))
         counts = moves + jnp.maximum(added, 0)

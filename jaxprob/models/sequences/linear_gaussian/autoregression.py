@@ -15,13 +15,14 @@ near the data; `start`, the mean of the values before a first scored position; a
 *lone* model is not stacked. The standard errors use the subclass `_WhitenedAutoregression`, which
 keeps a `turn` apart from the coefficients, since derivatives in those lose too many digits.
 
-The E-step's `statistics.pairs` are the weighted moments of (whitened lags, residual), and their
-`share` is the weight of the scored positions. Acceleration measures a `change`, which holds a
-difference for each array of the model, by `standardized_change`. `moved_by_free` gives
-`fit_gradient` and the standard errors a valid model for any unconstrained parameters, which
-`free(name, shape)` supplies, and zeros give the same model. `fit_online` averages statistics over
-steps, so `recentred_statistics` restates those that were taken under `previous` as if taken under
-its successor, this model.
+The M-step's *diagnostics* report a noise that has collapsed. A *search*, which runs EM from many
+starts, may prevent that by a `prior` of imaginary residuals. The E-step's `statistics.pairs` are
+the weighted moments of (whitened lags, residual), and their `share` is the weight of the scored
+positions. Acceleration measures a `change`, which holds a difference for each array of the model,
+by `standardized_change`. `moved_by_free` gives `fit_gradient` and the standard errors a valid model
+for any unconstrained parameters, which `free(name, shape)` supplies, and zeros give the same model.
+`fit_online` averages statistics over steps, so `recentred_statistics` restates those that were
+taken under `previous` as if taken under its successor, this model.
 
 `summary_arrays` yields the tables that `summary` prints. Its `Place` `at` knows the names of
 columns and classes: `at.table(title, values, row names, column names)` labels an array, and
@@ -154,21 +155,31 @@ class Autoregression(ShrinkingModel, WhitensLags, HasResiduals, Forecasts):
 
     @property
     def _slopes(self) -> Array:
-        """The coefficients `(..., order * d, d)` of the earlier values, side by side."""
+        """The coefficients `(..., order * d, d)` of the earlier values, side by side.
+
+        `LagRegression` takes them in this form, in which `lags @ slopes` is one product.
+        """
         return self._as_slopes(self.coefficients)
 
     def _as_slopes(self, coefficients: Array) -> Array:
-        """Return `(..., order, d, d)` as `(..., order * d, d)`, which multiplies a row of lags."""
+        """Return `(..., order, d, d)` as `(..., order * d, d)`, which multiplies a row of lags.
+
+        The model's `coefficients`, and any change to them, reach a `LagRegression` in this form.
+        """
         *batch, order, d, _ = coefficients.shape
         return coefficients.mT.reshape(*batch, order * d, d)
 
     def _as_coefficients(self, slopes: Array) -> Array:
-        """Return slopes `(..., order * d, d)` as a matrix for each lag, `(..., order, d, d)`."""
+        """Return slopes `(..., order * d, d)` as a matrix for each lag, `(..., order, d, d)`.
+
+        This undoes `_as_slopes`, so that what a `LagRegression` has found can be stored in the
+        model.
+        """
         return slopes.reshape(self.coefficients.shape).mT
 
     @property
     def lag_regression(self) -> LagRegression:
-        """The model as a regression on its lags.
+        """The model as a regression on its lags, through which the E-step and the M-step work.
 
         Until it is fitted, the whitening is a guess: that the lags spread about `center` as the
         noise does.
@@ -190,7 +201,8 @@ class Autoregression(ShrinkingModel, WhitensLags, HasResiduals, Forecasts):
     def _holding_regression(self, regression: LagRegression) -> "Autoregression":
         """Return a copy with the intercept, the slopes and the noise of `regression`.
 
-        Any turn is first folded into the intercept and the slopes.
+        Any turn is first folded into the intercept and the slopes. The M-step and `moved_by_free`
+        store their results by this.
         """
         intercept, slopes, noise, *_ = regression.folded()
         return self.with_parameters(
@@ -200,7 +212,8 @@ class Autoregression(ShrinkingModel, WhitensLags, HasResiduals, Forecasts):
     def in_whitened_form(self, measured: "Autoregression") -> "Autoregression":
         """Return the same model in the form for derivatives, with a turn of zero.
 
-        `measured` is a copy that has taken steps of EM on the data, and lends its whitening.
+        `measured` is a copy that has taken steps of EM on the data, and lends its whitening. The
+        standard errors call this. `held` gives the model's fields as keyword arguments.
         """
         fields = held(self) | {"whitening": measured.whitening}
         return _WhitenedAutoregression(**fields, turn=jnp.zeros_like(self._slopes))
@@ -220,7 +233,11 @@ class Autoregression(ShrinkingModel, WhitensLags, HasResiduals, Forecasts):
         )
 
     def check_shapes(self, batch: tuple[int, ...]) -> None:
-        """Raise unless the arrays have the leading axes `batch`, and `given` is not too few."""
+        """Raise unless the arrays have the leading axes `batch`, and `given` is not too few.
+
+        A verb calls this on the model that it is given. `batch` holds the sizes of the axes that
+        any mixtures or HMMs around the model add, and `given` must be at least the order.
+        """
         super().check_shapes(batch)
         checked_given(self.given, self.order)
 
@@ -232,7 +249,13 @@ class Autoregression(ShrinkingModel, WhitensLags, HasResiduals, Forecasts):
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
         """Return the E-step that scores, sums, draws and fills sequences under this stack.
 
-        `form` may allow its faster arithmetic. Nothing is hidden, so `hard` EM is no different.
+        A `Form` chooses among implementations that agree but for rounding, and only its flag
+        `expanded` matters here. The flag allows faster products of lags that are merely centred,
+        and the default, `COMPLETE`, leaves it off. Every form takes missing values, whose positions
+        are not scored.
+
+        `hard` says which hidden values EM should maximise over, and not sum over. Nothing is hidden
+        here, so it is ignored.
         """
         return AutoregressionEStep(self, form)
 
@@ -263,13 +286,20 @@ class Autoregression(ShrinkingModel, WhitensLags, HasResiduals, Forecasts):
         return self.noise
 
     def weight_of_positions(self, statistics: Statistics) -> Array:
-        """Return the scored positions' weight, for each unit of which `tol` bounds the gain."""
+        """Return the total weight of the scored positions, as the size of the data.
+
+        A fit has converged when a step gains less than its option `tol` for each unit of this size.
+        """
         return statistics.pairs.share.sum()
 
     def recentred_statistics(
         self, statistics: Statistics, previous: "Autoregression"
     ) -> Statistics:
-        """Reset the pairs to what an M-step leaves: white lags, and residuals of `noise`."""
+        """Reset the pairs to what an M-step leaves: white lags, and residuals of `noise`.
+
+        `white_moments` gives such sums, with the same total weight. They follow from this model
+        alone, so `previous` is not needed.
+        """
         pairs = white_moments(statistics.pairs.share, self._slopes.shape[1], self.noise)
         return statistics._replace(pairs=pairs)
 
@@ -291,6 +321,8 @@ class Autoregression(ShrinkingModel, WhitensLags, HasResiduals, Forecasts):
 
         The result is free of units: the intercept's part is the change of the prediction at the
         lags' mean, and the coefficients' part is that of the slopes on the whitened lags.
+        `standardized_normal` measures the first, and the change of `noise`, against the current
+        noise. The fields of any prior are passed on as they are.
         """
         shift, slopes = self.lag_regression.standardized(change.intercept, change._slopes)
         shift, noise = standardized_normal(self.noise, shift, change.noise)
@@ -303,7 +335,11 @@ class Autoregression(ShrinkingModel, WhitensLags, HasResiduals, Forecasts):
         return standardized.with_covariance_prior(*change.covariance_prior)
 
     def moved_by_free(self, free: Free) -> "Autoregression":
-        """Move the coefficients on the whitened lags, so that they turn about the data's mean."""
+        """Move the coefficients on the whitened lags, so that they turn about the data's mean.
+
+        `move_vectors` then shifts the intercept in units of the noise, and `move_covariances`
+        changes the noise so that it stays positive definite.
+        """
         turn = self._as_slopes(free("coefficients", self.coefficients.shape))
         moved = self._holding_regression(self.lag_regression.turned(turn))
         intercept = move_vectors(free, "intercept", moved.intercept, self.noise)
@@ -316,7 +352,8 @@ class Autoregression(ShrinkingModel, WhitensLags, HasResiduals, Forecasts):
 
         The state is the latest `order` values, or one if the order is 0, less `center`. A step
         predicts the newest and shifts the others along, and the sensor reads the newest almost
-        exactly. The first state is vague, about `_first_guess`.
+        exactly. The first state is vague, about `_first_guess`. Kalman's filter runs on this form
+        to forecast, and to fill gaps.
         """
         d, dtype = len(self.intercept), self.intercept.dtype
         size = max(self.order, 1) * d
@@ -366,6 +403,7 @@ class Autoregression(ShrinkingModel, WhitensLags, HasResiduals, Forecasts):
     covariance_matrix = mean_vector
 
     def marginal(self, columns: Columns) -> Model:
+        """Refuse the verb `marginal`, which asks for the model of only these `columns`."""
         raise ValueError("some columns of an Autoregression are no autoregression: fit them anew")
 
     def predictions(self, x: Array) -> Forecast:
@@ -377,7 +415,11 @@ class Autoregression(ShrinkingModel, WhitensLags, HasResiduals, Forecasts):
 
     @property
     def entries_of_a_prediction(self) -> int:
-        """The size of a position's state covariance, by which huge forecasts are refused."""
+        """The number of entries in the state's covariance, which a forecast holds by position.
+
+        `markov.forecast` multiplies it by the number of positions, to refuse a forecast too large
+        for memory.
+        """
         return (max(self.order, 1) * self.intercept.shape[-1]) ** 2
 
     def standardized_residuals(self, x: Array) -> Array:
@@ -393,6 +435,7 @@ class Autoregression(ShrinkingModel, WhitensLags, HasResiduals, Forecasts):
         return Tails.normal(self._standardized_residuals(row[None])[0, 0])
 
     def summary_arrays(self, at: Place) -> Iterator[NamedArray]:
+        """Yield a table of the intercept and the slopes, with a row for each lag, and the noise."""
         columns = at.columns(self)
         lags = [f"{name}, lag {lag + 1}" for lag in range(self.order) for name in columns]
         table = Linear(self.intercept, self._slopes).table.mT
@@ -416,14 +459,25 @@ class _WhitenedAutoregression(Autoregression, Adjusted):
         return super().lag_regression._replace(turn=self.turn)
 
     def _holding_regression(self, regression: LagRegression) -> Autoregression:
-        """Return a copy with the turn of `regression`, which is not folded into the slopes."""
+        """Return a copy with the turn of `regression`, which is not folded into the slopes.
+
+        `moved_by_free` stores its move by this, so derivatives are taken in the turn, and never
+        pass through the coefficients.
+        """
         return self.with_parameters({"turn": regression.turn})
 
     def declared_fields(self) -> list[Declared]:
-        """Return the fields of the ordinary model, since `turn` is no parameter of its own."""
+        """Return the fields of the ordinary model, since `turn` is no parameter of its own.
+
+        Those declare the arrays' axes and constraints, by which they are checked, counted and
+        moved.
+        """
         return self.plain_form().declared_fields()
 
     def plain_form(self) -> Autoregression:
-        """Return the ordinary model, with the turn folded into its intercept and coefficients."""
+        """Return the ordinary model, with the turn folded into its intercept and coefficients.
+
+        A verb converts the model so before it hands it to the user.
+        """
         fields = {name: value for name, value in held(self).items() if name != "turn"}
         return Autoregression(**fields)._holding_regression(self.lag_regression)

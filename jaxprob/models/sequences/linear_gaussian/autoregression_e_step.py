@@ -6,10 +6,11 @@ position: its values, those before it, and a flag for a sequence's first (`marke
 E-step only sums residuals, against the whitened lags that `lag_regression.py` explains.
 
 `AutoregressionEStep` holds the stacked `model`, the inverse Cholesky `factor` `(k, d, d)` of its
-noise, and its `regression` on the lags. This is a `LagRegression`, or under `form.expanded` a
-faster `CentredRegression`, which leaves the whitening to `finish`. A block's `n` positions are held
-as `Positions`: the `earlier` values, the `residuals` `(k, n, d)`, and the flags `is_scored` and
-`is_first`.
+noise, and its `regression` on the lags. This is a `LagRegression`, or a faster `CentredRegression`,
+which leaves the whitening to `finish`. A `Form` holds flags that choose an implementation, and
+`form.expanded` asks for the faster one, which the default `COMPLETE` does not. A block's `n`
+positions are held as `Positions`: the `earlier` values, the `residuals` `(k, n, d)`, and the flags
+`is_scored` and `is_first`.
 
 A pass over the data calls `infer` on each block, for the log-densities `(k, rows)` and a second
 result, `hidden`, which `statistics`, `fill` and `fill_at_random` get back. Their `responsibilities`
@@ -72,7 +73,9 @@ class AutoregressionEStep(EStep):
     def __init__(self, model: "Autoregression", form: Form = COMPLETE) -> None:
         """Choose the form of the regression, and set the working memory that sizes the blocks.
 
-        `cancellation` tells the fit by what factor the faster form magnifies rounding.
+        `cancellation` tells the fit by what factor the faster form magnifies rounding. `entry_cost`
+        and `row_cost` are about how many numbers an entry and a window need while they are worked
+        on.
         """
         (k, d), self.model, self.factor = model.intercept.shape, model, factor_of(model.noise)
         self.regression: LagRegression | CentredRegression = model.lag_regression
@@ -83,7 +86,11 @@ class AutoregressionEStep(EStep):
         self.row_cost = d * self.entry_cost
 
     def positions(self, values: Array) -> Positions:
-        """Return the lags and residuals of every position of `values`, sequences or windows."""
+        """Return the lags and residuals of every position of `values`, sequences or windows.
+
+        `infer` scores these, and starts and `markov.residuals` read them too. `as_windows` gives
+        both kinds of `values` one layout. A position that is not scored gets zeros.
+        """
         model, d = self.model, self.factor.shape[1]
         windows = as_windows(values, model.given_positions)
         is_scored = ~jnp.isnan(windows[..., 0])
@@ -177,6 +184,8 @@ class AutoregressionEStep(EStep):
         """Return the E-step of the models' state-space form, which can fill gaps.
 
         Its methods for that read only the values in `hidden`. Raise if those are an HMM's windows.
+        `linear_system` is a model in companion form, and `INCOMPLETE` asks for the E-step that
+        takes gaps.
         """
         if hidden[0].ndim == 2:
             raise NotDefined(

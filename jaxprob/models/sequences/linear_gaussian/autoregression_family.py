@@ -84,7 +84,8 @@ class autoregression(Family[Autoregression], HasPriorOption, HasLags):
     def _table(self, values: Array, weights: Array) -> tuple[Array, Array, int]:
         """Return the windows of `values` as rows, the weights of those, and the columns `d`.
 
-        `weights` is `(..., rows)`, and each window takes the weight of its own row.
+        `weights` is `(..., rows)`, and each window takes the weight of its own row. The results are
+        the arguments of `_least_squares`, which then treats sequences and an HMM's windows alike.
         """
         rows = as_windows(values, self.given_positions)
         table, d = (
@@ -96,7 +97,8 @@ class autoregression(Family[Autoregression], HasPriorOption, HasLags):
     def _least_squares(self, table: Array, weights: Array, d: int) -> Autoregression:
         """Fit a stack of models to the windows in `table`, under `weights` `(k, windows)`.
 
-        It takes `_START_STEPS` steps of EM from white noise about each group's mean.
+        It takes `_START_STEPS` steps of EM from white noise about each group's mean. `d` is the
+        number of the series' columns, which come first in a window.
         """
         mean = group_means(table[:, :d], weights)
         variances = column_variances(table[:, :d], weights.sum(0))[None] + variance_floor(mean**2)
@@ -119,9 +121,11 @@ class autoregression(Family[Autoregression], HasPriorOption, HasLags):
     def start_features(self, block: Block, weights: Array) -> Array:
         """Return centred features `(rows, f)` by which positions or sequences are grouped.
 
-        One autoregression is fitted to all the rows. A position then has the features of a
-        regression's row: its residual, and that times each whitened lag. A sequence has the means
-        of its positions' features, and the mean size of each column's residual.
+        A mixture or an HMM runs k-means on them to make its start. `block.values` holds the rows,
+        and `weights` `(rows,)` weights them. One autoregression is fitted to all the rows. A
+        position then has the features of a regression's row: its residual, and that times each
+        whitened lag. A sequence has the means of its positions' features, and the mean size of each
+        column's residual.
         """
         table, of_windows, d = self._table(block.values, weights)
         e_step = AutoregressionEStep(self._least_squares(table, of_windows[None], d))
@@ -139,7 +143,11 @@ class autoregression(Family[Autoregression], HasPriorOption, HasLags):
         )
 
     def block_start(self, key: Array, sample: Sample) -> Autoregression:
-        """Return least squares for each group, which borrows a little weight from all the rows."""
+        """Return least squares for each group, which borrows a little weight from all the rows.
+
+        The result is the stack of `k` models that EM starts from. The borrowed weight keeps a group
+        of few positions from collapsing. Nothing is random, so `key` is not used.
+        """
         if sample.values.ndim == 3 and sample.values.shape[1] <= self.given_positions:
             raise ValueError(
                 f"no sequence of x is longer than the {self.given_positions} position(s) that are "

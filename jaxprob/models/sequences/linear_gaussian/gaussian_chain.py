@@ -11,18 +11,18 @@ components. Each step is a `LagRegression`, and `lag_regression.py` explains its
 
 A move is `x[t + 1] = transition @ x[t] + offset`, plus normal noise of covariance `noise`, and
 `x[0]` has `initial_mean` and `initial_covariance`. The `initial_rule` `None` adds an imaginary
-first state to a fit of few sequences, and `"free"` does not. A search may set `prior` and
-`prior_rows`: the covariances and the numbers of imaginary rows that keep the first state and each
-step from collapsing. `whitening` is the affine map that gives the states a mean of zero and unit
-covariance. The standard errors use the subclass `_WhitenedChain`, which keeps a `turn`, further
-slopes on the whitened states, apart from `transition`.
+first state to a fit of few sequences, and `"free"` does not. A *search*, which runs EM from many
+starts, may set `prior` and `prior_rows`: the covariances and the numbers of imaginary rows that
+keep the first state and each step from collapsing. `whitening` is the affine map that gives the
+states a mean of zero and unit covariance. The standard errors use the subclass `_WhitenedChain`,
+which keeps a `turn`, further slopes on the whitened states, apart from `transition`.
 
 The E-step's `statistics` are two `Moments`, each with a total weight `share`, a weighted sum
 `first` and a sum of products `second`. One is of the first states less `initial_mean`, with leading
 axes `(k, 1)`. The other is the pairs, of (whitened state, residual of the next), with
 `(k, steps or 1)`. The family `gaussian_chain` holds the options `homogeneous` and `initial`, the
 rule. Its start gets `sample.weights` `(k, rows)`, the weight that each of `k` *groups* takes from
-each sequence.
+each sequence. The M-step's *diagnostics* report a covariance that has collapsed.
 
 Acceleration measures a `change`, which holds a difference for each array of the model, by
 `standardized_change`. `moved_by_free` gives `fit_gradient` and the standard errors a valid model
@@ -144,11 +144,12 @@ class GaussianChain(ShrinkingModel, HasFirstState, WhitensLags, HasResiduals):
 
     @property
     def _is_homogeneous(self) -> bool:
+        """Whether one step serves all moves, so that the step's arrays have no axis of steps."""
         return self.offset.ndim == self.initial_mean.ndim
 
     @property
     def lag_regression(self) -> LagRegression:
-        """The steps, as regressions of each state on the one before.
+        """The steps, as regressions of each state on the one before, for the E-step and M-step.
 
         Until the chain is fitted, the whitening is a guess: that the states lie about
         `initial_mean`, with the covariance `initial_covariance + noise`.
@@ -160,13 +161,17 @@ class GaussianChain(ShrinkingModel, HasFirstState, WhitensLags, HasResiduals):
         return LagRegression(self.offset, self.transition.mT, self.noise, whitening)
 
     def _with_axis_of_steps(self, tree: Any) -> Any:
-        """Give the arrays of a stack's steps the axes `(k, steps)`, or `(k, 1)` if homogeneous."""
+        """Give the arrays of a stack's steps the axes `(k, steps)`, or `(k, 1)` if homogeneous.
+
+        The E-step and the M-step can then treat both kinds of chain alike.
+        """
         return jax.tree.map(lambda array: array[:, None], tree) if self._is_homogeneous else tree
 
     def _holding_regression(self, regression: LagRegression) -> "GaussianChain":
         """Return a copy with the offset, the transition and the noise of `regression`.
 
-        Any turn is first folded into the offset and the transition.
+        Any turn is first folded into the offset and the transition. The M-step and `moved_by_free`
+        store their results by this.
         """
         offset, slopes, noise, *_ = regression.folded()
         return self.with_parameters({"offset": offset, "transition": slopes.mT, "noise": noise})
@@ -174,18 +179,26 @@ class GaussianChain(ShrinkingModel, HasFirstState, WhitensLags, HasResiduals):
     def in_whitened_form(self, measured: "GaussianChain") -> "GaussianChain":
         """Return the same chain in the form for derivatives, with a turn of zero.
 
-        `measured` is a copy that has taken steps of EM on the data, and lends its whitening.
+        `measured` is a copy that has taken steps of EM on the data, and lends its whitening. The
+        standard errors call this. `held` gives the chain's fields as keyword arguments.
         """
         fields = held(self) | {"whitening": measured.whitening}
         return _WhitenedChain(**fields, turn=jnp.zeros_like(self.transition))
 
     def first_state_fields(self) -> tuple[str, ...]:
-        """Name the first state's fields, which simulation refits if `initial_rule` is `None`."""
+        """Name the first state's fields, which simulation refits if `initial_rule` is `None`.
+
+        A fit under that rule can widen the first state, so that a new sequence may begin anywhere.
+        Simulated sequences should instead begin as those of the data do.
+        """
         return "initial_mean", "initial_covariance"
 
     @property
     def dynamics(self) -> Dynamics:
-        """The parameters as `kalman.py` takes them."""
+        """The first state and the steps, as Kalman's filter in `kalman.py` takes them.
+
+        The E-step fills gaps and draws by them, and the verbs of `markov/` query them.
+        """
         steps = Step(self.transition, self.offset, self.noise)
         return Dynamics(self.initial_mean, self.initial_covariance, steps)
 
@@ -229,7 +242,11 @@ class GaussianChain(ShrinkingModel, HasFirstState, WhitensLags, HasResiduals):
         return merge_axes(Prior(self.prior[:, covariances], self.prior_rows[:, covariances]), 2)
 
     def prior_log_density(self) -> Array | float:
-        """Return what the imaginary rows of any prior add to the objective, for the whole stack."""
+        """Return what the imaginary rows of any prior add to the objective, for the whole stack.
+
+        A fit adds this to the log-likelihood, so that an M-step which counts those rows still
+        maximises its objective.
+        """
         prior = self._prior_on(slice(None))
         return prior.log_density(merge_axes(self.shrinkable_covariance, 2)) if prior else 0.0
 
@@ -244,8 +261,12 @@ class GaussianChain(ShrinkingModel, HasFirstState, WhitensLags, HasResiduals):
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
         """Return the E-step that scores, sums, draws and fills sequences under this stack.
 
-        `form` says whether they may have gaps, and `hard` whether EM treats its guesses for those
-        as observed. `is_fitted` flags the whitenings that were measured on data, and not guessed.
+        `form` holds flags that choose an implementation: `missing` allows gaps in the sequences,
+        and `expanded` allows faster arithmetic on complete ones. The default, `COMPLETE`, sets
+        neither. Under `hard.missing`, EM treats the conditional means of the gaps as observed,
+        while the default, `SOFT`, integrates them out.
+
+        `is_fitted` flags the whitenings that were measured on data, and not guessed.
         """
         steps, is_fitted = self._with_axis_of_steps(
             (self.lag_regression, is_measured(self.whitening))
@@ -314,7 +335,12 @@ class GaussianChain(ShrinkingModel, HasFirstState, WhitensLags, HasResiduals):
         return first.about((self.initial_mean - previous.initial_mean)[:, None]), pairs
 
     def standardized_change(self, change: "GaussianChain") -> "GaussianChain":
-        """Measure `change` to the first state as a normal's, and to a step by its predictions."""
+        """Measure `change` to the first state as a normal's, and to a step by its predictions.
+
+        The result is free of units. `standardized_normal` measures the change of a mean and of a
+        covariance against that covariance. A step's offset counts by the change of its prediction
+        at the states' mean, and its transition by that of the slopes on the whitened states.
+        """
         mean, covariance = standardized_normal(
             self.initial_covariance, change.initial_mean, change.initial_covariance
         )
@@ -333,7 +359,11 @@ class GaussianChain(ShrinkingModel, HasFirstState, WhitensLags, HasResiduals):
         )
 
     def moved_by_free(self, free: Free) -> "GaussianChain":
-        """Move each step on the whitened states, so that it turns about the states' mean."""
+        """Move each step on the whitened states, so that it turns about the states' mean.
+
+        `move_vectors` shifts a mean or an offset in units of its covariance, and `move_covariances`
+        changes a covariance so that it stays positive definite.
+        """
         turn = free("transition", self.transition.shape).mT
         moved, spread = (
             self._holding_regression(self.lag_regression.turned(turn)),
@@ -354,6 +384,7 @@ class GaussianChain(ShrinkingModel, HasFirstState, WhitensLags, HasResiduals):
     covariance_matrix = mean_vector
 
     def marginal(self, columns: Columns) -> Model:
+        """Refuse the verb `marginal`, which asks for the model of only these `columns`."""
         raise ValueError("for a GaussianChain, use markov.marginals, with evidence, or impute")
 
     def standardized_residuals(self, x: Array) -> Array:
@@ -402,15 +433,26 @@ class _WhitenedChain(GaussianChain, Adjusted):
         return self.plain_form().dynamics
 
     def _holding_regression(self, regression: LagRegression) -> GaussianChain:
-        """Return a copy with the turn of `regression`, which is not folded into the slopes."""
+        """Return a copy with the turn of `regression`, which is not folded into the slopes.
+
+        `moved_by_free` stores its move by this, so derivatives are taken in the turn, and not in
+        `transition`.
+        """
         return self.with_parameters({"turn": regression.turn})
 
     def declared_fields(self) -> list[Declared]:
-        """Return the fields of the ordinary chain, since `turn` is no parameter of its own."""
+        """Return the fields of the ordinary chain, since `turn` is no parameter of its own.
+
+        Those declare the arrays' axes and constraints, by which they are checked, counted and
+        moved.
+        """
         return self.plain_form().declared_fields()
 
     def plain_form(self) -> GaussianChain:
-        """Return the ordinary chain, with the turn folded into its offset and transition."""
+        """Return the ordinary chain, with the turn folded into its offset and transition.
+
+        Kalman's filter needs this form, and so does a verb that hands the chain to the user.
+        """
         fields = {name: value for name, value in held(self).items() if name != "turn"}
         return GaussianChain(**fields)._holding_regression(self.lag_regression)
 
@@ -450,7 +492,9 @@ class gaussian_chain(Family[GaussianChain], HasPriorOption):
     def start_features(self, block: Block, weights: Array) -> Array:
         """Return features `(rows, f)` to group sequences by: their level, spread and memory.
 
-        A chain that changes with time takes all the values of a sequence, standardised.
+        A mixture runs k-means on them to make its start. `block.values` holds the sequences
+        `(rows, length, d)`, and `weights` `(rows,)` weights them. A chain that changes with time
+        takes all the values of a sequence, standardised.
         """
         x = block.values
         if not self.homogeneous:
@@ -460,8 +504,9 @@ class gaussian_chain(Family[GaussianChain], HasPriorOption):
     def block_start(self, key: Array, sample: Sample) -> GaussianChain:
         """Fit each group, with a little weight borrowed from a chain that is common to all.
 
-        That keeps a small group away from singular. The common chain has no memory, unless there
-        are several groups of a homogeneous chain to tell apart. It is then fitted to all the rows,
+        The result is the stack that EM starts from, and `key` is not used. The borrowed weight
+        keeps a small group away from singular. The common chain has no memory, unless there are
+        several groups of a homogeneous chain to tell apart. It is then fitted to all the rows,
         since without memory a trend would swamp the groups' noise, and make them all alike.
         """
         sample = jax.lax.stop_gradient(sample)
@@ -514,7 +559,8 @@ class gaussian_chain(Family[GaussianChain], HasPriorOption):
     def _without_memory(self, x: Array, weights: Array) -> GaussianChain:
         """Return a stack of one chain whose states are independent, and spread as all of `x` is.
 
-        Each has the columns' means and variances under the sequences' `weights` `(1, rows)`.
+        Each has the columns' means and variances under the sequences' `weights` `(1, rows)`. `x` is
+        `(rows, length, d)`. `block_start` begins from this chain, whose transition is zero.
         """
         _, length, d = x.shape
         table, weights = x.reshape(-1, d), jnp.repeat(weights, length, 1)

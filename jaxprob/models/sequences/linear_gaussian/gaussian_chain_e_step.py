@@ -57,7 +57,10 @@ class Chain(NamedTuple):
         return self.dynamics.steps.matrix.ndim == 2
 
     def by_step(self, array: Array) -> Array:
-        """Arrange `(rows, moves, ...)` as `(steps, n, ...)`, with the `n` moves of each step."""
+        """Arrange `(rows, moves, ...)` as `(steps, n, ...)`, with the `n` moves of each step.
+
+        Each step's regression can then take all its own moves as one table.
+        """
         if self.is_homogeneous:
             return array.reshape(1, array.shape[0] * array.shape[1], *array.shape[2:])
         return array.swapaxes(0, 1)
@@ -70,7 +73,11 @@ class Chain(NamedTuple):
         return tree if self.is_homogeneous else jax.tree.map(lambda array: array[:count], tree)
 
     def residuals(self, x: Array) -> Array:
-        """Return the residuals `(steps, n, d)` of the moves in `x`, arranged `by_step`."""
+        """Return the residuals `(steps, n, d)` of the moves in `x`, arranged `by_step`.
+
+        A residual is the state that a move enters, less its step's prediction. The scores and the
+        statistics are both made from these.
+        """
         steps = self.first_steps(self.steps, x.shape[1] - 1)
         return steps.residuals(self.by_step(x[:, :-1]), self.by_step(x[:, 1:]))
 
@@ -87,7 +94,11 @@ def _whole(x: Array) -> tuple[Array, Array, Array]:
 
 
 def _score(chain: Chain, x: Array) -> Array:
-    """Return the log-density `(rows,)` of the first states and the moves that `x` holds whole."""
+    """Return the log-density `(rows,)` of the first states and the moves that `x` holds whole.
+
+    On sequences with no gaps this is the whole log-likelihood, and it needs no filter. Otherwise
+    `_score_at_gaps` gives the rest.
+    """
 
     def log_densities(covariances: Array, deviations: Array) -> Array:
         """Return normal log-densities `(steps, n)` of `deviations` `(steps, n, d)` from zero."""
@@ -173,7 +184,8 @@ def sufficient_statistics(
 def _smooth(chain: Dynamics, x: Array) -> tuple[Array, Array, Array]:
     """Return `x` with conditional means in its gaps, and the covariances of its states.
 
-    Those are of each state `(rows, length, d, d)`, and of each with the next.
+    Those are of each state `(rows, length, d, d)`, and of each with the next. This is Kalman's
+    smoother for each sequence, from which EM and `impute` take their guesses.
     """
     return jax.vmap(kalman.smooth, (None, 0))(chain, x)
 
@@ -182,7 +194,8 @@ def _completed(chain: Dynamics, x: Array) -> tuple[Array, Any]:
     """Return `x` with conditional means in its gaps, and their uncertainty. Padding stays NaN.
 
     The uncertainty is the covariances `(rows, length, d, d)` of the states, and those
-    `(rows, length - 1, d, d)` of each state with the next.
+    `(rows, length - 1, d, d)` of each state with the next. EM takes its statistics from the
+    completed sequences, and the NaN keeps their padding from being counted.
     """
     means, *uncertainty = _smooth(chain, x)
     return jnp.where(before_padding(~jnp.isnan(x).all(2))[..., None], means, jnp.nan), uncertainty
@@ -250,7 +263,11 @@ class GaussianChainEStep(EStep):
         return statistics[0], self.steps.finish(statistics[1])
 
     def _simulate(self, key: Array, rows: int, length: int) -> Array:
-        """Return sequences `(k, rows, length, d)` from every chain, made from the same noise."""
+        """Return sequences `(k, rows, length, d)` from every chain, made from the same noise.
+
+        The draws ignore any data. `sampler` and `fill_at_random` then keep, for each row, the
+        sequence of its own chain.
+        """
         normal = jax.random.normal(
             key, (rows, length, self.chains.mean.shape[1]), self.chains.mean.dtype
         )

@@ -53,7 +53,11 @@ class Step(NamedTuple):
     noise: Array  # (states, states)
 
     def carry(self, mean: Array, covariance: Array) -> tuple[Array, Array]:
-        """Return the mean and the covariance of the state one step on."""
+        """Return the mean and the covariance of the state one step on.
+
+        This is the filter's prediction, from the `mean` and the `covariance` of the state before.
+        The result is made exactly symmetric, against rounding.
+        """
         predicted = matmul(matmul(self.matrix, covariance), self.matrix.T) + self.noise
         return matmul(self.matrix, mean) + self.offset, (predicted + predicted.T) / 2
 
@@ -69,6 +73,9 @@ class Dynamics(NamedTuple):
         self, visit: Callable[..., Any], carry: Any, inputs: Any, reverse: bool = False
     ) -> Any:
         """Scan `visit(carry, step, input)` over the first steps, one for each input.
+
+        `carry`, `reverse` and the result are as in `lax.scan`. A pass can thereby be written once,
+        whether or not the chain changes with time.
 
         There may be one input more than the chain has steps, as when each position has one. The
         last then gets a step of zeros.
@@ -97,7 +104,10 @@ def prepend(first: Any, rest: Any) -> Any:
 
 
 def moments(chain: Dynamics, length: int) -> tuple[Array, Array]:
-    """Return the means `(length, d)` and covariances `(length, d, d)`, with nothing observed."""
+    """Return the means `(length, d)` and covariances `(length, d, d)`, with nothing observed.
+
+    They are the chain's marginals at its first `length` positions, for `markov.marginals`.
+    """
     first = chain.mean, chain.covariance
     return prepend(
         first,
@@ -226,7 +236,7 @@ def _gains_jvp(primals: Any, tangents: Any) -> Any:
     """Differentiate the full recursion: derivatives may not have settled when the values have.
 
     This is the rule for the derivatives of `gains_of`, whose arguments `(chain, sensor, seen)` are
-    the `primals`. The flags `seen` have no derivative.
+    the `primals`, and the `tangents` are their perturbations. The flags `seen` have no derivative.
     """
     every = partial(_gains, seen=primals[2], may_settle=False)
     return jax.jvp(every, primals[:2], tangents[:2])
@@ -245,6 +255,7 @@ def follow(
         """Correct the `predicted` mean by `gain @ surprise`, and predict the next position.
 
         It outputs the prediction, the correction and the deviance, which is -2 log-density.
+        `inputs` holds the position's values, and those three fields of its `Gains` that it needs.
         """
         values, gain, whitening, log_volume = inputs
         is_seen = ~jnp.isnan(values)
@@ -276,7 +287,10 @@ def smoothed_means(gains: Gains, means: Filtered) -> Array:
     """
 
     def visit(later: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
-        """Output a position's change, and carry it `back`. `later` came from the next position."""
+        """Output a position's change, and carry it `back`. `later` came from the next position.
+
+        `inputs` holds the position's smoother's gain and the filter's correction there.
+        """
         back, correction = inputs
         change = later + correction
         return matmul(change, back.T), change
@@ -304,7 +318,8 @@ def smoothed_covariances(gains: Gains, weights: Array) -> tuple[Array, Array, Ar
     def visit(later: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
         """Output `later`, which the later positions add to this state's filtered covariance.
 
-        `update` is what this position itself added, and the two are carried `back` together.
+        `inputs` holds the smoother's gain `back`, and the `update` that this position itself added.
+        The gain carries `later + update` to the position before.
         """
         back, update = inputs
         return matmul(matmul(back, later + update), back.T), later
@@ -328,7 +343,10 @@ def smooth(chain: Dynamics, x: Array) -> tuple[Array, Array, Array]:
 
 
 def simulate(chain: Dynamics, normal: Array) -> Array:
-    """Return the sequence of states that the standard normal draws `(length, d)` give."""
+    """Return the sequence of states that the standard normal draws `(length, d)` give.
+
+    The E-steps draw by this, for `sample` and for `impute` with a key.
+    """
     roots = cholesky(chain.steps.noise)
     first = chain.mean + matmul(cholesky(chain.covariance), normal[0])
 

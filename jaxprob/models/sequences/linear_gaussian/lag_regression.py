@@ -76,7 +76,11 @@ _EXACT_FIT = 1e-3
 
 
 def whitening_field() -> Any:
-    """Declare a model's field `whitening`, which is not printed. The model refines its axes."""
+    """Return the dataclass field in which a model keeps its `whitening`, which is not printed.
+
+    Its domain marks it as derived, so it is neither counted nor moved as a parameter. The model's
+    `declared_fields` supplies its axes, which depend on the number of inputs.
+    """
     metadata = {"domain": WHITENING, "axes": ()}
     return dataclasses.field(default=None, repr=False, kw_only=True, metadata=metadata)
 
@@ -86,6 +90,9 @@ def held_or_blank(whitening: Any, intercept: Any, inputs: int) -> Any:
 
     A model has none if it was built by hand, or loaded from a file that lacks it. It has one of
     the wrong shape after `dataclasses.replace` has changed its order.
+
+    `intercept` `(..., d)` gives the leading axes, and `inputs` is `p`. A model calls this as it is
+    built, so that the field always holds an array of the right shape.
     """
     shape = (*intercept.shape[:-1], inputs, 1 + inputs)
     if whitening is not None and jnp.shape(whitening) == shape:
@@ -94,7 +101,10 @@ def held_or_blank(whitening: Any, intercept: Any, inputs: int) -> Any:
 
 
 def is_measured(whitening: Array) -> Array:
-    """Tell, for each model of `whitening` `(..., p, 1 + p)`, whether a fit has filled it in."""
+    """Tell, for each model of `whitening` `(..., p, 1 + p)`, whether a fit has filled it in.
+
+    A model that was never fitted has a blank one, and callers must then make do with a guess.
+    """
     return (whitening != 0).any((-2, -1))
 
 
@@ -133,7 +143,10 @@ class Spread(NamedTuple):
 
     @property
     def deviations(self) -> Array:
-        """The standard deviation `(..., p)` of each input."""
+        """The standard deviation `(..., p)` of each input.
+
+        They say how far a change to each slope moves the predictions, and which inputs hardly vary.
+        """
         return jnp.sqrt((self.root**2).sum(-1))
 
 
@@ -151,7 +164,11 @@ class LagRegression(NamedTuple):
 
     @property
     def _deviations(self) -> Array:
-        """The standard deviation `(..., d)` of each output's noise."""
+        """The standard deviation `(..., d)` of each output's noise, which is that output's unit.
+
+        Slopes, turns and changes are measured in these units, so that they do not depend on the
+        scale of the data. The compensated sums take them as the rough sizes of their columns.
+        """
         return jnp.sqrt(diagonal(self.noise))
 
     @property
@@ -177,7 +194,11 @@ class LagRegression(NamedTuple):
         return errors if self.turn is None else errors - matmul(self.whitened(inputs), self.turn)
 
     def whitened(self, inputs: Array) -> Array:
-        """Return `inputs` `(..., n, p)` in the coordinates of the whitening."""
+        """Return `inputs` `(..., n, p)` in the coordinates of the whitening.
+
+        These are the first half of the pairs that an E-step sums. The affine map is compensated, or
+        carried in extra precision, since its terms cancel for inputs that are nearly collinear.
+        """
         matrix, constant = self.whitening[..., 1:].mT, self.whitening[..., 0]
         return compensated_affine(inputs, matrix, constant, self._input_units)
 
@@ -185,7 +206,8 @@ class LagRegression(NamedTuple):
         """Return how far the prediction from one row of `inputs` `(..., p)` lies from `output`.
 
         The difference `(..., d)` is formed by a compensated sum, so it is accurate even far from
-        zero.
+        zero. Forecasts, draws and `CentredRegression` take it as the intercept of a series that has
+        been centred.
         """
         return -self.residuals(inputs[..., None, :], output[..., None, :])[..., 0, :]
 
@@ -214,7 +236,10 @@ class LagRegression(NamedTuple):
         return self._replace(turn=turn if self.turn is None else self.turn + turn)
 
     def folded(self) -> "LagRegression":
-        """Return the same regression with any `turn` taken into the intercept and the slopes."""
+        """Return the same regression with any `turn` taken into the intercept and the slopes.
+
+        A model's own fields have no place for a turn, so it stores a regression in this form.
+        """
         if self.turn is None:
             return self
         change = matmul(self.whitening.mT, self.turn)
@@ -236,7 +261,8 @@ class LagRegression(NamedTuple):
 
         Return the next regression, with a whitening renewed from these moments; a point `(k, d)`
         near the data, which is the mean of the latest input, or of the outputs if there are no
-        inputs; and the diagnostics. Any `prior` acts on the noise.
+        inputs; and the diagnostics, which report a noise that has collapsed or that rounding has
+        inflated. Any `prior` adds imaginary residuals to the noise.
         """
         (_, p, d), share = self.slopes.shape, pairs.share
         means = ratio(pairs.first, share)
@@ -295,9 +321,10 @@ class _Inputs(NamedTuple):
     def measured(cls, whitening: Array, mean: Array, covariance: Array) -> "_Inputs":
         """Find the next whitening, from the inputs' `mean` and `covariance` under the old one.
 
-        `mean` is `(k, p)`, and `covariance` `(k, p, p)`. The covariance first gets a ridge at the
-        resolution of the raw inputs, so that it can be factorised even if they are collinear. A
-        direction whose variance owes much to that ridge is not *resolved*.
+        `whitening` `(k, p, 1 + p)` is the old one, `mean` is `(k, p)`, and `covariance`
+        `(k, p, p)`. The covariance first gets a ridge at the resolution of the raw inputs, so that
+        it can be factorised even if they are collinear. A direction whose variance owes much to
+        that ridge is not *resolved*.
         """
         old, eps = Spread.of(whitening), jnp.finfo(mean.dtype).eps
         level = old.mean + einsum("kij,kj->ki", old.root, mean)
@@ -385,6 +412,7 @@ def weighted_moments(vectors: Array, weights: Array) -> Moments:
     """Sum `vectors` `(..., n, f)` and their products, under `weights` `(..., n)`.
 
     The `Moments` hold the total weight twice, as `share` and as `weight`, and then those two sums.
+    The E-steps make their statistics by this.
     """
     weighted, share = (vectors * weights[..., None]).mT, long_sum(weights)[..., None]
     return Moments(share, share, long_sum(weighted), matmul(weighted, vectors))
@@ -421,6 +449,8 @@ class CentredRegression(NamedTuple):
         units of the noise, for the worst of the stack. The products of the inputs square it, so
         there is no use for a moderate one. `is_known` `(...,)` flags the whitenings that were
         measured; a guessed one gives infinity.
+
+        A fit reads the factor, to decide whether this form is accurate enough to use.
         """
         regression = self.regression
         in_noise = regression.slopes / regression._deviations[..., None, :]
@@ -429,11 +459,18 @@ class CentredRegression(NamedTuple):
         return jnp.where(is_known & (factors <= NEGLIGIBLE_CANCELLATION), factors, jnp.inf).max()
 
     def whitened(self, inputs: Array) -> Array:
-        """Return the centred `inputs`, whose whitening is left to `finish`."""
+        """Return `inputs` `(..., n, p)` less their mean, which the E-step sums as if whitened.
+
+        `finish` applies the rest of the whitening once to the sums, and not here to every position.
+        """
         return inputs - self.spread.mean[..., None, :]
 
     def residuals(self, inputs: Array, outputs: Array) -> Array:
-        """Return the residuals `(..., n, d)`, from inputs and outputs that are first centred."""
+        """Return the residuals `(..., n, d)`, from inputs and outputs that are first centred.
+
+        `inputs` is `(..., n, p)`. The result is `outputs` less their prediction, by a plain product
+        in place of the compensated one of `LagRegression.residuals`.
+        """
         expected = self.drift[..., None, :] + matmul(self.whitened(inputs), self.regression.slopes)
         return (outputs - self.level[..., None, :]) - expected
 

@@ -95,7 +95,8 @@ def estimated_noise(
 
     `left` `(k, d, d)` is the weighted scatter that the regression does not explain, and `pairs` are
     the moments that it came from. `level` `(k, d)` is near the outputs, and sets the floor. A
-    `noise` of shape `(k, d)` stays diagonal.
+    `noise` of shape `(k, d)` stays diagonal. A `prior` adds imaginary residuals, which keep the
+    noise from collapsing.
     """
     # After a large correction, what is left may be only rounding, so it is raised to that level.
     rounding = rounding_of(diagonal(pairs.second)[:, -level.shape[1] :])

@@ -44,7 +44,8 @@ class Forecast(NamedTuple):
     def interval(self, level: float = 0.95) -> tuple[Any, Any]:
         """Return the lower and upper ends `(steps, d)` of a central interval for the data.
 
-        The parameters are taken as known, so their uncertainty does not widen it.
+        Each column's interval holds the probability `level` of its normal forecast, which is in
+        `observed`. The parameters are taken as known, so their uncertainty does not widen it.
         """
         if not 0 < non_negative("level", level) < 1:
             raise ValueError(f"level must lie between 0 and 1, such as 0.95, not {level!r}")

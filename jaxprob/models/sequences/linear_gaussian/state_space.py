@@ -8,15 +8,17 @@ of `k` components (`protocol/model.py`).
 The model is `z[t] = transition @ z[t - 1] + e` and `x[t] = loadings @ z[t] + mean + u`. The noise
 `e` has `transition_covariance`, `u` has the covariance `noise`, which may be held as a diagonal,
 and `z[0]` has `initial_mean` and `initial_covariance`. The `initial_rule` `None` adds an imaginary
-first state to a fit of few sequences, and `"free"` does not. A search may set a `prior` on `noise`.
-`linear_system.filter(x)` runs Kalman's filter, and gives the `gains`, with the states' `predicted`
-and `filtered` covariances, and then the `predicted` means with each position's `corrections`.
+first state to a fit of few sequences, and `"free"` does not. A *search*, which runs EM from many
+starts, may set a `prior` of imaginary residuals on `noise`. `linear_system.filter(x)` runs Kalman's
+filter, and gives the `gains`, with the states' `predicted` and `filtered` covariances, and then the
+`predicted` means with each position's `corrections`.
 
 The E-step's `statistics` are three `Moments`, or weighted sums and sums of products with a total
 weight `share`: `first` of the first state, `moves` of (state, residual of the next), and `emitted`
 of (state, residual of its observation). The family `state_space` holds the number of `states`,
 whether `noise` is `"full"` or `"diag"`, and the rule `initial`. Its start gets `sample.weights`
-`(k, rows)`, the weight that each of `k` *groups* takes from each sequence.
+`(k, rows)`, the weight that each of `k` *groups* takes from each sequence. The M-step's
+*diagnostics* report a covariance that has collapsed.
 
 `summary_arrays` yields the tables that `summary` prints. Its `Place` `at` knows the names of
 columns and classes: `at.table(title, values, row names, column names)` labels an array, and
@@ -124,18 +126,29 @@ class StateSpace(
 
     @property
     def _noise_matrix(self) -> Array:
-        """The noise as matrices `(..., d, d)`, even if it is held as a diagonal."""
+        """The noise as matrices `(..., d, d)`, even if it is held as a diagonal.
+
+        The filter and the statistics need the full matrix, whichever way the model holds it.
+        """
         return self.noise if self.noise.ndim > self.mean.ndim else diagonal_matrix(self.noise)
 
     @property
     def linear_system(self) -> System:
-        """The parameters as the filter takes them. The states' steps have no offset."""
+        """The parameters as Kalman's filter takes them, for the E-step and the verbs of `markov/`.
+
+        A `System` holds the chain of the states, whose steps here have no offset, the `Sensor` that
+        observes them, and the `mean`.
+        """
         step = Step(self.transition, jnp.zeros_like(self.initial_mean), self.transition_covariance)
         chain = Dynamics(self.initial_mean, self.initial_covariance, step)
         return System(chain, Sensor(self.loadings, self._noise_matrix), self.mean)
 
     def first_state_fields(self) -> tuple[str, ...]:
-        """Name the first state's fields, which simulation refits if `initial_rule` is `None`."""
+        """Name the first state's fields, which simulation refits if `initial_rule` is `None`.
+
+        A fit under that rule can widen the first state, so that a new sequence may begin anywhere.
+        Simulated sequences should instead begin as those of the data do.
+        """
         return "initial_mean", "initial_covariance"
 
     def declared_fields(self) -> list[Declared]:
@@ -204,7 +217,10 @@ class StateSpace(
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> EStep:
         """Return the E-step that filters and smooths sequences under this stack.
 
-        `form` says whether they may have gaps. The states are integrated out even under `hard` EM.
+        `form` holds flags that choose an implementation, and only `form.missing` matters here. The
+        flag allows gaps in the sequences, which the default, `COMPLETE`, does not. `hard` would
+        have EM maximise over hidden values, but it is ignored: the states are always integrated
+        out.
         """
         return StateSpaceEStep(self.linear_system, form)
 
@@ -248,7 +264,10 @@ class StateSpace(
         return following, of_first + step.diagnostics + seen.diagnostics
 
     def weight_of_positions(self, statistics: Statistics) -> Array:
-        """Return the observed positions' weight, for each unit of which `tol` bounds the gain."""
+        """Return the total weight of the observed positions, as the size of the data.
+
+        A fit has converged when a step gains less than its option `tol` for each unit of this size.
+        """
         return statistics.emitted.share.sum()
 
     def recentred_statistics(self, statistics: Statistics, previous: "StateSpace") -> Statistics:
@@ -272,7 +291,8 @@ class StateSpace(
         The change of basis solves `theirs @ to_basis = ours` by least squares, for the two models'
         observability matrices. The rows of `sample` are not read, but without one nothing changes.
 
-        The bootstrap aligns each refit so, to compare its parameters with the first fit's.
+        The bootstrap aligns each refit so, to compare its parameters with the first fit's. Neither
+        model is stacked, and `sample` is some sequences of the data, or `None`.
         """
 
         def observability(model: StateSpace) -> Array:
@@ -315,6 +335,7 @@ class StateSpace(
     covariance_matrix = mean_vector
 
     def marginal(self, columns: Columns) -> Model:
+        """Refuse the verb `marginal`, which asks for the model of only these `columns`."""
         raise ValueError("to leave columns of a StateSpace out, pass them as missing values")
 
     def filtered_states(self, x: Array) -> GaussianMarginals:
@@ -340,7 +361,11 @@ class StateSpace(
 
     @property
     def entries_of_a_prediction(self) -> int:
-        """The size of a position's largest covariance, by which huge forecasts are refused."""
+        """The number of entries in the largest covariance that a forecast holds for a position.
+
+        `markov.forecast` multiplies it by the number of positions, to refuse a forecast too large
+        for memory.
+        """
         return max(self.loadings.shape) ** 2
 
     def standardized_residuals(self, x: Array) -> Array:
@@ -400,7 +425,11 @@ class state_space(Family[StateSpace], HasPriorOption):
         one_of("initial", self.initial, (None, "free"))
 
     def _require_size(self, components: int) -> None:
-        """Refuse too many states before a start is traced, which takes time for each of them."""
+        """Refuse too many states before a start is traced, which takes time for each of them.
+
+        `components` is the number of models in the stack. `require_size` raises if their square
+        matrices would together hold more than `MOST_PARAMETERS` entries.
+        """
         # The transition, its covariance and the first covariance are each (states, states).
         entries = 3 * components * self.states**2
         require_size("the matrices of the states", entries, MOST_PARAMETERS, "use fewer states")
@@ -410,10 +439,14 @@ class state_space(Family[StateSpace], HasPriorOption):
         return Support.of_series(REALS)
 
     def block_start(self, key: Array, sample: Sample) -> StateSpace:
-        """Return a model for each group, by `_from_subspace`.
+        """Return the stack that EM starts from, with a model for each group of sequences.
 
-        Restarts differ in the share of the unexplained variance that they give to errors of
-        measurement. The first gives a half, and the others draw it between 0.1 and 0.9.
+        `_from_subspace` finds each by subspace identification. A group borrows a little of the
+        others' weights, so that none is empty.
+
+        `sample.restart` numbers the fit's starts, which differ in the share of the unexplained
+        variance that they give to errors of measurement. The first gives a half, and the others
+        draw it from `key`, between 0.1 and 0.9.
         """
         self._require_size(len(sample.weights))
         x, weights = lax.stop_gradient((sample.values, sample.weights))

@@ -51,7 +51,11 @@ class System(NamedTuple):
     mean: Array  # (d,)
 
     def observe(self, means: Array, covariances: Array) -> tuple[Array, Array]:
-        """Return the means `(length, d)` and the covariances of `x`, from those of the states."""
+        """Return the means `(length, d)` and the covariances of `x`, from those of the states.
+
+        The states have `means` `(length, m)` and `covariances` `(length, m, m)`. The result
+        includes the sensor's noise, and is the forecast of the data that `predictions` gives.
+        """
         loadings, noise = self.sensor
         spread = einsum("im,tmn,jn->tij", loadings, covariances, loadings) + noise[None]
         return matmul(means, loadings.T) + self.mean[None], spread
@@ -73,7 +77,10 @@ class System(NamedTuple):
         return self.mean[None] + (signal + einsum("tij,tj->ti", spreading, errors))
 
     def draw(self, key: Array, length: int) -> Array:
-        """Draw one sequence `(length, d)`, less the `mean`."""
+        """Draw one sequence `(length, d)`, less the `mean`.
+
+        `sampler` adds the mean to it, and `fill_at_random` corrects it to agree with the data.
+        """
         (d, m), dtype = self.sensor.loadings.shape, self.mean.dtype
         normal = jax.random.normal(key, (length, m + d), dtype)
         signal = matmul(kalman.simulate(self.chain, normal[:, :m]), self.sensor.loadings.T)
@@ -91,7 +98,11 @@ class System(NamedTuple):
         return draw + centred.fill(x - draw)
 
     def predictions(self, x: Array) -> Forecast:
-        """Return the distribution of each position of one sequence, given those before it."""
+        """Return the distribution of each position of one sequence, given those before it.
+
+        The `Forecast` holds the means and covariances of the states, and then those of the data.
+        `markov.forecast` and `markov.residuals` are made from it.
+        """
         gains, filtered = self.filter(x)
         states = filtered.predicted, gains.predicted
         return Forecast(*states, GaussianMarginals(*self.observe(*states)))
@@ -101,7 +112,9 @@ def _spreading(noise: Array, is_seen: Array) -> Array:
     """Return the matrix `(d, d)` that takes the seen entries' errors to all the expected errors.
 
     Its columns for the seen entries `s` are `noise[:, s] @ inverse(noise[s, s])`, and the others
-    are zero. So it leaves a seen error as it is.
+    are zero. So it leaves a seen error as it is. `noise` `(d, d)` is the errors' covariance, and
+    `is_seen` `(d,)` flags one position's entries. Where the noise is correlated, the E-step and
+    `fill` guess the missing errors by it.
     """
     factor = kalman.masked_factor(noise, is_seen.astype(noise.dtype))
     return matmul(matmul(noise, factor.T), factor)
@@ -121,7 +134,8 @@ class Statistics(NamedTuple):
 def _moments(vectors: Array, weights: Array) -> Moments:
     """Return the moments of `vectors` `(positions, rows, f)` under `weights` `(positions, rows)`.
 
-    A vector with no weight is left out, even if it is not finite.
+    A vector with no weight is left out, even if it is not finite. Each field of `Statistics` is
+    summed by this.
     """
     vectors, weights = vectors.reshape(weights.size, -1), weights.reshape(-1, 1)
     vectors = lax.optimization_barrier(jnp.where(weights > 0, vectors, 0))
@@ -130,7 +144,10 @@ def _moments(vectors: Array, weights: Array) -> Moments:
 
 
 def _over_time(terms: Array) -> Array:
-    """Sum over the first axis, of positions, without drifting on long sequences."""
+    """Sum `terms` over their first axis, of positions, without drifting on long sequences.
+
+    The E-step adds up the states' posterior covariances by this. `long_sum` adds in short runs.
+    """
     return long_sum(jnp.moveaxis(terms, 0, -1))
 
 
@@ -181,7 +198,9 @@ class StateSpaceEStep(EStep):
     def __init__(self, systems: System, form: Form) -> None:
         """Keep the stack, and set the working memory for each entry, which sizes the blocks.
 
-        Gaps cost more, since each sequence then has covariances of its own at every position.
+        `form` holds flags that choose an implementation. Only `form.missing` is read, which says
+        that blocks may have gaps. Gaps cost more, since each sequence then has covariances of its
+        own at every position.
         """
         self.systems, self.has_gaps = systems, form.missing
         k, d, m = systems.sensor.loadings.shape
@@ -273,7 +292,10 @@ class StateSpaceEStep(EStep):
         return Statistics(*(own._replace(second=own.second + more) for own, more in pairs))
 
     def _chosen(self, key: Array, component: Array) -> tuple[System, Array]:
-        """Return each row's model, which `component` `(rows,)` names, and a key for each row."""
+        """Return each row's model, which `component` `(rows,)` names, and a key for each row.
+
+        `sampler` and `fill_at_random` map over the two, so that each row draws from its own model.
+        """
         systems = jax.tree.map(lambda array: array[component], self.systems)
         return systems, jax.random.split(key, len(component))
 
