@@ -33,7 +33,8 @@ _RARE_SHARE = 0.01
 _RARE_ROWS = 10
 # A column is constant in a group whose squares add up to less than this share of the prior.
 _CONSTANT = 1e-6
-# All groups but the widest get one of these shares of the imaginary row, in their constant columns.
+# All groups but the one with the fewest constant columns get one of these shares of the imaginary
+# row, in every column that is constant in some group.
 _SHARES = 0.25 ** np.arange(8)
 
 
@@ -54,8 +55,11 @@ def typical_squares(parts: list[Any], members: Any, are_independent: list[bool])
     def of_part(x: Array, is_independent: bool) -> Array:
         """Return the result for one part. Sequences get the variances of all their positions.
 
-        Each column gets its typical squared deviation within the groups. If the columns are
-        independent, each group then keeps only its best share of that.
+        A column's *typical* square is the mean of its squared deviations `s` within groups, each
+        weighted by itself: `E[s**2] / E[s]`. For a nearly constant column that is the size of the
+        exceptions, which a variance understates. If the columns are independent, those that are
+        constant in some group are then scaled by one common share, which best predicts left-out
+        rows. The group with the fewest constant columns keeps the whole.
         """
         if x.ndim > 2:
             variances = jnp.nan_to_num(jnp.nanvar(x.reshape(-1, x.shape[-1]), 0))

@@ -76,7 +76,8 @@ def newton_step(
         curvature: `(..., size, size)`, minus the Hessian. Without it, the step solves least
             squares, and is never shortened.
         rarity: `(...,)`, at most 1. Rare events have little curvature even at their optimum, so the
-            bounds on the curvature are multiplied by this factor.
+            curvature that is added, and that below which a response counts as separated, are both
+            multiplied by this factor.
         is_watched: `(..., size)`. If it is given, only these coefficients can show separation.
     """
     inverse, ridge = _inverse(gram)

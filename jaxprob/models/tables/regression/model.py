@@ -290,12 +290,14 @@ class Regression(ShrinkingModel, LinearInCovariates):
     def _newton_m_step(self, statistics: Statistics) -> tuple["Regression", Diagnostics]:
         """Take the M-step of independent responses that are not Gaussian.
 
-        Each response takes its own Newton step, whose bounds on the curvature are lowered by the
-        `rarity` of its events. Any dispersion comes from `Response.next_spread`, which takes a
-        prior as its target and its imaginary rows for each real one. The diagnostics report
-        collinear covariates and separated responses. A response that never varies is reported as
-        that, and not as separated. The rarity `(d,)` is 1, or less if a response's events are a
-        small share of the rows.
+        Each response takes its own Newton step. `newton_step` adds a little curvature to keep the
+        step finite, and calls a response separated if its curvature is nearly zero. Rare events
+        have little curvature even at their optimum, so both amounts are multiplied by the `rarity`
+        `(d,)`, which is at most 1. Any dispersion comes from `Response.next_spread`. That takes a
+        prior as the dispersion of the imaginary rows, and their number for each real row.
+
+        The diagnostics report collinear covariates and separated responses. A count that is always
+        0, or a flag that is always 0 or always 1, is reported as constant, and not as separated.
         """
         rarity, is_constant = statistics.rarity()
         newton = newton_step(
