@@ -524,10 +524,13 @@ class gaussian_chain(Family[GaussianChain], HasPriorOption):
             """Take a step of EM on all the rows, but keep the wide first state.
 
             `chain` is a stack of one, and `overall` `(1, rows)` is each sequence's weight in all
-            groups.
+            groups. A column that is never observed was filled with a constant, so it keeps its wide
+            noise too. On the floor it would look like a collapse.
             """
             following = chain.block_m_step(chain.block_e_step().statistics(filled, overall))[0]
-            return dataclasses.replace(following, initial_mean=mean, initial_covariance=spread)
+            noise = following.noise + spread * is_missing.all((0, 1))[None, None]
+            changes = {"initial_mean": mean, "initial_covariance": spread, "noise": noise}
+            return following.with_parameters(changes)
 
         if k > 1 and self.homogeneous:
             is_seen = ~is_missing.all(2) & (overall.T > 0)
