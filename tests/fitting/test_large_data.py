@@ -42,7 +42,6 @@ def test_gaussian_steps_equal_float64_however_far_the_clusters_lie(structure, of
 
 @pytest.mark.parametrize("structure", ["full", "diag"])
 @pytest.mark.parametrize("layout", ["far", "far pairs", "collapsed", "singular"])
-@pytest.mark.exhaustive
 def test_guarded_steps_equal_float64(structure, layout):
     """With labels that are sometimes wrong, so that rows also count towards far components."""
     rng, group = np.random.default_rng(0), np.arange(ROWS) % 8

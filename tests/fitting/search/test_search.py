@@ -35,7 +35,6 @@ def from_classes(family, x, classes, **given):
     return jp.em(start, x, **given).log_likelihood
 
 
-@pytest.mark.exhaustive
 def test_the_crabs_have_four_groups_for_every_key():
     fits = [jp.fit(key, gaussians(4), crabs()) for key in KEYS]
     assert_close([fit.log_likelihood + 1223.7 for fit in fits], [0] * 5, 0.05)
@@ -50,7 +49,6 @@ def test_an_easy_problem_takes_few_starts_and_labels_take_one():
     assert jp.fit(KEY, jp.mixture(jp.poisson(), 2), [1, 2, 8, 9], labels=[0, 0, 1, 1]).restarts == 1
 
 
-@pytest.mark.exhaustive
 def test_parallel_lines_do_not_cross():
     for seed, key in enumerate(KEYS):
         rng = np.random.default_rng(seed)
@@ -60,7 +58,6 @@ def test_parallel_lines_do_not_cross():
         assert_close(fit.model.components.coefficients.ravel(), [3, 3], 0.01)
 
 
-@pytest.mark.exhaustive
 def test_a_line_through_three_rows_does_not_win():
     tone = read_csv("tone")
     families = [jp.mixture(jp.regression(), k) for k in range(1, 6)]

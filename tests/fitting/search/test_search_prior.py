@@ -92,7 +92,7 @@ def over_devices():
     return jax.NamedSharding(jax.make_mesh((jax.device_count(),), ("rows",)), jax.P("rows"))
 
 
-@grouped(FLAGGED, quick=())
+@grouped(FLAGGED, quick=("gaussian",))
 def test_an_unrelated_flag_does_not_decide_the_groups(name):
     x, classes = with_flag()
     fit = FLAGGED[name](x)
@@ -107,7 +107,6 @@ def test_a_flag_does_not_decide_the_groups_of_large_data():
     assert index_of(jp.fit(KEY, THREE, x).model, x, classes) > 0.97
 
 
-@exhaustive
 def test_the_wines_have_their_three_cultivars():
     x, classes = load_wine(return_X_y=True)
     fit = jp.fit(KEY, THREE, x)
