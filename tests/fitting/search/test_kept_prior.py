@@ -11,7 +11,7 @@ from sklearn.metrics import adjusted_rand_score
 
 import jaxprob as jp
 from tests.fitting.test_default_fits import waits
-from tests.support import KEY, assert_close, grouped
+from tests.support import KEY, ROOT, assert_close, grouped
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*weak prior")
 CLASSES = np.arange(80) % 2
@@ -71,6 +71,14 @@ def test_em_goes_on_under_the_prior_of_a_saved_fit(name, tmp_path):
     # A state-space model lies on a long ridge, where the default tolerance promises half a nat.
     assert abs(again.log_likelihood - fit.log_likelihood) < (0.5 if name == "state_space" else 0.05)
     assert jp.parameter_count(fit.model) == jp.parameter_count(fit._plain_model)
+
+
+def test_a_fit_in_a_file_of_format_1_opens_with_its_prior():
+    fit = jp.load(ROOT / "tests/saved/v1/fit_with_kept_prior.npz")
+    parts, x = jax.tree.map(np.float64, fit.model.components), PROBLEMS["gaussian"][1]
+    for j, group in enumerate(np.argsort(np.argsort(parts.mean[:, 0]))):
+        scatter, rows = 40 * x[group == CLASSES].var(0), parts.prior_rows[j]
+        assert_close(parts.covariance[j], (scatter + rows * parts.prior[j]) / (40 + rows), 1e-2)
 
 
 @grouped(["gamma_regression"], quick=())
