@@ -48,13 +48,8 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_configure(config):
-    """Each run starts from an empty cache of its own, which its workers share.
-
-    `.ci/run` makes several runs, and has them share one by naming it in `JAXPROB_TEST_CACHE`.
-    """
-    if "JAXPROB_TEST_CACHE" in os.environ:
-        os.environ["JAXPROB_CACHE"] = os.environ["JAXPROB_TEST_CACHE"]
-    elif not hasattr(config, "workerinput"):
+    """Each run starts from an empty cache of its own, which its workers share."""
+    if not hasattr(config, "workerinput"):
         folder = tempfile.TemporaryDirectory(prefix="jaxprob-tests-")
         os.environ["JAXPROB_CACHE"] = folder.name
         config.add_cleanup(folder.cleanup)
