@@ -18,13 +18,14 @@ program and for any other brief one.
 
 import concurrent.futures
 import contextlib
+import copyreg
 import functools
 import io
 import pickle
 import re
 import threading
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -48,6 +49,8 @@ _LARGEST_TINY_ARRAY = 2**11
 
 # How many programs this process has had to compile.
 _compilations = 0
+# Only one thread at a time may change how random generators are pickled.
+_pickling = threading.Lock()
 
 Levels = tuple[int, int]
 """LLVM's level of optimisation on a CPU: for a tiny program, and for any other brief one."""
@@ -267,10 +270,34 @@ def _serialized(program: Executable, key: ProgramKey) -> bytes | None:
             return tuple(written) if len(pieces) > 1 else None
 
     try:
-        Pickler(file).dump((serialize_executable.serialize(program.compiled), *program[1:]))
+        with _generators_by_name():
+            code = serialize_executable.serialize(program.compiled)
+        Pickler(file).dump((code, *program[1:]))
     except Exception:  # each backend has its own way to say that it cannot
         return None
     return file.getvalue()
+
+
+@contextlib.contextmanager
+def _generators_by_name() -> Iterator[None]:
+    """Inside this context, pickle writes JAX's random generators by their names.
+
+    The type of a random key holds its generator, and so does a program that takes a key. A plain
+    pickle would come back as a copy, which JAX's caches may then hand to any other key. But
+    `jax.random.poisson` knows its generator by identity, and would refuse such a key.
+    """
+    kind = type(_generator("threefry2x32"))
+    with _pickling:
+        copyreg.pickle(kind, lambda generator: (_generator, (generator.name,)))
+        try:
+            yield
+        finally:
+            del copyreg.dispatch_table[kind]
+
+
+def _generator(name: str) -> Any:
+    """Return JAX's own random generator of that `name`, for a program that is read from disk."""
+    return jax.random.key_dtype(name)._impl
 
 
 def _loaded(content: bytes, key: ProgramKey, device: Any) -> Executable:

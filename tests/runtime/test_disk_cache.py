@@ -466,3 +466,19 @@ def test_progress_shows_a_compilation(capsys, monkeypatch):
     for is_first in True, False:
         jp.fit(KEY, jp.gaussian("diag"), normal(9, 1), progress=True)
         assert ("compiling" in capsys.readouterr().err) == is_first
+
+
+_DRAWING = """
+import jax, jaxprob as jp
+from jaxprob.runtime.executables import compilation_count
+print(jp.sample(jax.random.key(0), jp.Poisson([0.0]), 3).tolist())
+print(compilation_count() > 0)
+"""
+
+
+def test_a_program_on_disk_names_the_random_generator_and_holds_no_copy_of_it(tmp_path):
+    """JAX knows its generator by identity, and refuses to draw Poisson counts from a copy."""
+    assert finish(start(_DRAWING, tmp_path)) == ["[[0], [0], [0]]", "True"]
+    written = b"".join(path.read_bytes() for path in tmp_path.iterdir())
+    assert b"threefry2x32" in written and b"PRNGImpl" not in written
+    assert finish(start(_DRAWING, tmp_path)) == ["[[0], [0], [0]]", "False"]
