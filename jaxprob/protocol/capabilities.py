@@ -24,7 +24,7 @@ from typing import TYPE_CHECKING, Self, TypeVar
 from jax import Array
 
 from jaxprob.protocol.blocks import Basis, Sample
-from jaxprob.runtime.errors import NotDefined
+from jaxprob.runtime.errors import lacks
 
 if TYPE_CHECKING:
     from jaxprob.data.containers.rows import Rows
@@ -64,9 +64,7 @@ class LinearInCovariates(ABC):
         A regression gives the distribution of its response there, and a gated mixture one with
         constant weights. A model may override this, for the verbs that need such a model.
         """
-        raise NotDefined(
-            f"this needs the method `at_covariates`, which {type(self).__name__} lacks"
-        )
+        raise lacks(self, "at_covariates", "this")
 
     def with_safe_step(self, previous: Self, radius: Array) -> tuple[Self, Array | float]:
         """Shorten the Newton step from `previous` to this model until it must raise the objective.

@@ -29,7 +29,7 @@ from jax import Array
 
 from jaxprob.numerics.execution.blocks import block_size
 from jaxprob.protocol.blocks import Block, Values
-from jaxprob.runtime.errors import NotDefined
+from jaxprob.runtime.errors import lacks
 
 # An expanded form that magnifies rounding by no more than this is as good as the direct one.
 NEGLIGIBLE_CANCELLATION = 32.0
@@ -211,7 +211,7 @@ class EStep(ABC):
             component: `(rows,)`, the index in the stack of the component that each row comes from.
             covariates: `(rows, p)`, or `None` if there are none.
         """
-        raise self._lacks("draw", "drawing rows")
+        raise lacks(self, "draw", "drawing rows")
 
     def sampler(self, length: int | None) -> Sampler:
         """Return a function that has the arguments and the result of `draw`.
@@ -242,7 +242,7 @@ class EStep(ABC):
             given: `None`, or `(rows, length, d)`. Where it is not NaN, the sequences take its
                 values.
         """
-        raise self._lacks("unrolled", "drawing a series with lags")
+        raise lacks(self, "unrolled", "drawing a series with lags")
 
     def class_sampler(self, length: int | None) -> ClassSampler:
         """Return a function like that of `sampler`, which gives the rows and also their classes.
@@ -268,7 +268,7 @@ class EStep(ABC):
             hidden: the second result of `infer` for the block.
             responsibilities: `(k, rows)`, the share of each component in each row's guess.
         """
-        raise self._lacks("fill", "filling in missing values")
+        raise lacks(self, "fill", "filling in missing values")
 
     def fill_at_random(self, key: Array, hidden: Any, component: Array) -> Values:
         """Return the rows of a block, with a joint draw of the missing values of each.
@@ -281,7 +281,7 @@ class EStep(ABC):
             hidden: the second result of `infer` for the block.
             component: `(rows,)`, the index in the stack of the component that fills each row.
         """
-        raise self._lacks("fill_at_random", "drawing missing values")
+        raise lacks(self, "fill_at_random", "drawing missing values")
 
     def classify(self, block: Block) -> tuple[Array, Array]:
         """Return the posterior over the classes, and log-densities `(rows,)`, for a stack of one.
@@ -319,15 +319,6 @@ class EStep(ABC):
             block: the rows, with their weights.
         """
         return block.weights
-
-    def _lacks(self, method: str, purpose: str) -> NotDefined:
-        """Return the error for an optional `method` that `purpose` needs and the class lacks.
-
-        The defaults of those methods raise it, so that a user learns which one to define.
-        """
-        return NotDefined(
-            f"{purpose} needs the method `{method}`, which {type(self).__name__} lacks"
-        )
 
 
 class ClassEStep(EStep):

@@ -28,7 +28,7 @@ from jaxprob.numerics.lags import as_windows
 from jaxprob.protocol.blocks import Block
 from jaxprob.protocol.e_step import EStep, Sampler
 from jaxprob.protocol.support import Support
-from jaxprob.runtime.errors import NotDefined
+from jaxprob.runtime.errors import lacks
 
 
 class Positions(NamedTuple):
@@ -115,7 +115,7 @@ class LaggedEStep(EStep):
         `component` indexes the stack. `unrolled` calls this once for each position of the `n`
         sequences that it draws. A subclass must override it if its model is to be sampled.
         """
-        raise NotDefined(f"drawing needs the method `draw_next`, which {type(self).__name__} lacks")
+        raise lacks(self, "draw_next", "drawing")
 
     def infer(self, block: Block) -> tuple[Array, Positions]:
         """Return each row's log-density `(k, rows)`, and the `Positions` of the block.

@@ -49,10 +49,10 @@ from jaxprob.protocol.parameters.fields import settle_arguments
 from jaxprob.protocol.parameters.parametric import Parametric, values_of
 from jaxprob.protocol.parameters.pytree import stack, unstack
 from jaxprob.protocol.results.fit import Diagnostics
-from jaxprob.protocol.row_e_step import RowEStep, defines, lacks, require_method
+from jaxprob.protocol.row_e_step import RowEStep, defines, require_method
 from jaxprob.protocol.support import Support
 from jaxprob.protocol.titles import KeepsTitles, titles_of
-from jaxprob.runtime.errors import NotDefined, non_negative
+from jaxprob.runtime.errors import NotDefined, lacks, non_negative
 from jaxprob.runtime.tracing import namespace
 
 

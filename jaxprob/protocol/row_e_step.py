@@ -26,7 +26,7 @@ from jaxprob.numerics.constraints.domains import DOMAINS
 from jaxprob.protocol.blocks import Block
 from jaxprob.protocol.e_step import EStep
 from jaxprob.protocol.support import Support
-from jaxprob.runtime.errors import NotDefined
+from jaxprob.runtime.errors import lacks
 
 
 def defines(model_class: type, method: str) -> bool:
@@ -38,11 +38,6 @@ def defines(model_class: type, method: str) -> bool:
     has.
     """
     return sum(method in vars(base) for base in model_class.__mro__) > 1
-
-
-def lacks(model: object, method: str, purpose: str) -> NotDefined:
-    """Return the error for an optional `method` that `model` lacks, and that `purpose` needs."""
-    return NotDefined(f"{purpose} needs the method `{method}`, which {type(model).__name__} lacks")
 
 
 def require_method(model: object, method: str, purpose: str) -> None:

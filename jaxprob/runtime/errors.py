@@ -161,3 +161,8 @@ def checked_optimizer(optimizer: Any) -> Any:
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError("optimizer must be an optax optimiser, such as optax.adam(0.01)")
     return optimizer
+
+
+def lacks(model: object, method: str, purpose: str) -> NotDefined:
+    """Return the error for an optional `method` that `model` lacks, and that `purpose` needs."""
+    return NotDefined(f"{purpose} needs the method `{method}`, which {type(model).__name__} lacks")

@@ -25,6 +25,7 @@ from jaxprob.models.tables.gaussian.quadratic import Moments
 from jaxprob.numerics.algebra.linalg import (
     diagonal,
     diagonal_matrix,
+    factor_of,
     matmul,
     outer,
     precision_cholesky,
@@ -153,3 +154,14 @@ def standardized_normal(covariance: Array, shift: Array, stretch: Array) -> tupl
     """
     location, (spread, _) = normal_domains(shift, covariance, tied=False)
     return location.standardize(shift, shift), spread.standardize(covariance, stretch)
+
+
+def ridge_regression(gram: Array, cross: Array, ridge: float) -> Array:
+    """Solve `gram @ result = cross`, with each diagonal entry raised by the share `ridge`.
+
+    A further `ridge**2` of the trace keeps a zero on the diagonal from making `gram` singular.
+
+    These are the normal equations of the start's regressions, and of the alignment of two bases.
+    """
+    factor = factor_of(gram + ridge * diagonal_matrix(diagonal(gram) + ridge * gram.trace()))
+    return matmul(factor.T, matmul(factor, cross))
