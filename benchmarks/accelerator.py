@@ -24,7 +24,12 @@ from benchmarks.tables import print_header, print_row
 from benchmarks.timing import in_new_process, timed
 
 # Of right answers on the device, and of what stays there.
-_TESTS = "test_device_answers", "test_resident", "test_no_missing", "test_disk_cache"
+_TESTS = (
+    "runtime/test_device_answers",
+    "runtime/test_disk_cache",
+    "data/test_data_on_devices",
+    "data/test_no_missing",
+)
 _STEPS, _PEER_STEPS, _PEER_SHARE = (4, 24), (1, 5), 1 / 16
 _DEFAULT_FITS = default_fits.JOBS | default_fits.LARGE_JOBS
 # scikit-learn would take minutes on these.
