@@ -51,6 +51,7 @@ from jaxprob.models.wrappers.mixture.model import GatedMixture, Mixture, NoisyMi
 from jaxprob.models.wrappers.product import Product
 from jaxprob.protocol.family import Family
 from jaxprob.protocol.model import Model
+from jaxprob.protocol.parameters.restriction import Restriction
 from jaxprob.protocol.results.fit import Fit
 from jaxprob.protocol.titles import titled, titles_of
 from jaxprob.protocol.validation import checked_family, require_model
@@ -108,6 +109,9 @@ def save(path: FilePath, model: Model | Fit | Schema) -> None:
         if isinstance(model, Fit):
             content["fit"] = _describe({name: getattr(model, name) for name in _FIGURES}, arrays)
             content["made_with"] = model.made_with
+            if model.fixed is not None:
+                masks = _describe(model.fixed.masks, arrays)
+                content["fixed"] = {"whole": model.fixed.whole, "masks": masks}
             if model.kept_prior:
                 content["kept_prior"] = _describe(model.kept_prior, arrays)
     write_archive(path, {"format": _FORMAT, "version": _VERSION, **content}, arrays)
@@ -195,7 +199,9 @@ def load(path: FilePath, families: Iterable[Family] = ()) -> Any:
         made_with = _rebuild_option(header.get("made_with"), known)
         fit = Fit(model, **_rebuild(header["fit"], arrays, known), made_with=made_with)
         prior = _rebuild(header["kept_prior"], arrays, known) if "kept_prior" in header else None
-        return fit._replace(kept_prior=prior)
+        if fixed := header.get("fixed"):
+            fixed = Restriction(tuple(fixed["whole"]), _rebuild(fixed["masks"], arrays, known))
+        return fit._replace(kept_prior=prior, fixed=fixed)
     except UnknownFamily as error:
         raise ValueError(f"cannot open {path}: {error}") from None
     except (KeyError, TypeError, ValueError, AttributeError) as error:

@@ -31,6 +31,7 @@ from jaxprob.fitting.options import MAX_STEPS, HardOption
 from jaxprob.fitting.pipeline import fit_data
 from jaxprob.fitting.provenance import Provenance
 from jaxprob.fitting.reporting import report, require_possible_start
+from jaxprob.fitting.restricted.fit import checked_restriction, fit_restricted
 from jaxprob.fitting.starts import starts
 from jaxprob.numerics.limits import MOST_PARAMETERS
 from jaxprob.protocol.blocks import Block
@@ -237,20 +238,35 @@ def em(
     accelerate: bool | None = None,
     covariates: ArrayLike | None = None,
     missing: bool = True,
+    fixed: Any = None,
 ) -> Fit[M]:
-    """Go on fitting from `model`. Arguments are as in `fit`.
+    """Go on fitting from `model`.
+
+    Args:
+        fixed: the parameters that keep their values in `model`, while the others reach their
+            maximum given those. It is a list of names, such as `"components.mean"` or
+            `"emissions"`, or a dict from names to masks that are `True` at the fixed entries. The
+            `Fit` remembers them: they have standard errors of 0, and count as no parameters.
+
+    The other arguments are as in `fit`.
 
     >>> start = jp.Mixture([0.5, 0.5], jp.Poisson([[1.0], [5.0]]))
     >>> int(jp.em(start, [0, 1, 9, 11], max_steps=3, tol=0).steps)
     3
+    >>> centred = jp.em(jp.Gaussian([0.0], [1.0]), [1.0, 3.0], fixed=["mean"]).model
+    >>> centred.mean.tolist(), centred.covariance.tolist()
+    ([0.0], [5.0])
     """
     given = Block(x, covariates, weights=weights, labels=labels)
     provenance = Provenance.of(model, given, unlabelled_weight)
     model = checked_model(model)
+    restriction = checked_restriction(model, fixed)
     settings = options.settings(max_steps, tol, 1, progress, checkpoint, accelerate=accelerate)
     rows = load_rows(model, given, unlabelled_weight=unlabelled_weight, missing=missing)
     require_possible_start(model, rows)
-    result = fit_data(None, model, rows.compact(), settings, options.hardness(hard))
+    result = fit_restricted(
+        None, model, restriction, rows.compact(), settings, options.hardness(hard)
+    )
     result = provenance.record(result)
     report(result, settings, rows)
     return result
@@ -272,6 +288,7 @@ def fit_stream(
     accelerate: bool | None = None,
     missing: bool = True,
     effort: float = 1.0,
+    fixed: Any = None,
 ) -> Fit[M]:
     """Return what `fit` gives, from data that is read a batch at a time, once for each step.
 
@@ -282,6 +299,7 @@ def fit_stream(
             is data as `fit` takes it, with any number of rows, or a `Batch` to add weights,
             labels and covariates. One array, such as a `numpy.memmap`, or one `Batch` of them also
             works.
+        fixed: as in `em`, if `family` is a model.
 
     The other arguments are as in `fit`.
 
@@ -294,12 +312,14 @@ def fit_stream(
     settings = options.settings(
         max_steps, tol, restarts, progress, checkpoint, accelerate=accelerate, effort=effort
     )
-    hardness = options.hardness(hard)
-    with outside_traces(key, origin, settings, unlabelled_weight):
+    hardness, restriction = options.hardness(hard), checked_restriction(origin, fixed)
+    with outside_traces(key, origin, settings, unlabelled_weight, restriction):
         stream = Stream(origin, batches, unlabelled_weight, progress, missing)
         provenance = Provenance.of_stream(family, stream.chunker, unlabelled_weight)
         require_possible_start(origin, stream)
-        result = provenance.record(fit_data(key, origin, stream, settings, hardness))
+        result = provenance.record(
+            fit_restricted(key, origin, restriction, stream, settings, hardness)
+        )
     report(result, settings, stream)
     return result
 

@@ -66,15 +66,14 @@ class Provenance(NamedTuple):
         """Return `fit` with these names of columns on its model, and with its `made_with`.
 
         Covariates are left out if the model reads none. The status gains `OVERPARAMETERIZED` if the
-        model has more classes than its levels can identify, and neither labels nor covariates help.
+        model has more classes than its levels can identify, and no labels, covariates or fixed entries help.
         The `_plain_model` is the model without any prior that the search kept, which the `Fit`
         holds apart.
         """
         takes_covariates = fit._plain_model.covariate_support() is not None
         extras = tuple(name for name in self.made_with if takes_covariates or name != "covariates")
-        if not {"labels", "covariates"} & set(extras) and _has_too_many_classes(
-            fit._plain_model, fit.status.ndim
-        ):
+        is_helped = {"labels", "covariates"} & set(extras) or fit.fixed is not None
+        if not is_helped and _has_too_many_classes(fit._plain_model, fit.status.ndim):
             status = on_host(fit.status) | int(Status.OVERPARAMETERIZED)
             fit = fit._replace(status=jax.device_put(status))
         model = titled(fit._plain_model, self.titles)

@@ -62,15 +62,19 @@ def model_in_users_units(model: M, data: Data) -> M:
 
 
 def in_users_units(fit: Fit[M], data: Data) -> Fit[M]:
-    """Return `fit` with its model in the user's units, and the likelihood of that very model.
+    """Return `fit` with its model in the user's units, and the likelihood of that very model."""
+    if data.basis is None and data.centers is None:
+        return fit
+    return with_converted_model(fit, model_in_users_units(fit.model, data), data)
+
+
+def with_converted_model(fit: Fit, model: M, data: Data) -> Fit[M]:
+    """Return the `fit` to the converted `data`, with `model`, which is its own in the user's units.
 
     The conversion rounds the parameters. Where that could show in the scores, one more pass scores
     the converted model, and the status gains `ROUNDED` if it lost much, or if the rounding of the
     covariates themselves may have.
     """
-    if data.basis is None and data.centers is None:
-        return fit
-    model = model_in_users_units(fit.model, data)
     raw = with_centers(with_basis(data, None), None)
     fixed, raw, kept = without_gradient((model, raw, (fit.log_likelihood, fit.status)))
 

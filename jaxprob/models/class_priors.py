@@ -379,6 +379,10 @@ class LogOdds(Domain):
         """
         return values.size - values.size // values.shape[-1]
 
+    def fixed_count(self, values: Array, mask: Array) -> Array:
+        """Count the entries under `mask`, but for those of class 0, which are no parameters."""
+        return mask[..., 1:].sum()
+
 
 def _block_diagonal(blocks: Array) -> Array:
     """Set `blocks` `(m, classes, size, size)` along the diagonals of `m` square matrices.

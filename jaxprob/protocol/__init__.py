@@ -8,7 +8,7 @@ written at that level. `docs/adding-a-family.md` explains it, with examples.
 from jaxprob.numerics.algebra.sparse import as_counts
 from jaxprob.numerics.functions.tails import Tails
 from jaxprob.protocol.blocks import Basis, Block, Sample
-from jaxprob.protocol.capabilities import Alignable, HasResiduals, LinearInCovariates
+from jaxprob.protocol.capabilities import Alignable, HasResiduals, LinearInCovariates, Restrictable
 from jaxprob.protocol.e_step import EStep, Form, Hard
 from jaxprob.protocol.labelling import Place
 from jaxprob.protocol.lagged import LaggedEStep, Positions
@@ -30,6 +30,7 @@ __all__ = [
     "LinearInCovariates",
     "Place",
     "Positions",
+    "Restrictable",
     "Sample",
     "Support",
     "Tails",

@@ -18,8 +18,8 @@ Some terms recur:
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Self, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from jax import Array
 
@@ -139,6 +139,34 @@ def aligned(model: _Model, reference: _Model, sample: Sample | None) -> _Model:
     if isinstance(model, Alignable):
         return model.aligned_with(reference, sample)  # type: ignore[arg-type]
     return model
+
+
+class Restrictable:
+    """A model whose own M-step can serve a fit with `fixed=`. Any other is fitted by gradients.
+
+    That fit takes the M-step, and then puts the fixed entries back by `with_fixed_entries`. A model
+    that derives from this class says that the result is the maximum given those entries. That is so
+    if its entries are estimated apart from one another, as rates are, or are probabilities, which
+    then share what the fixed ones leave. A wrapper also says that it takes the M-steps of its inner
+    models apart from its own.
+
+    In both methods, `masks` gives for each of the model's own fields that has fixed entries their
+    flags, which broadcast to its shape, or `True` if that is all of them.
+
+    >>> isinstance(jp.Poisson([2.0]), jp.protocol.Restrictable)
+    True
+    """
+
+    def has_exact_m_step(self, masks: Mapping[str, Any]) -> bool:
+        """Return whether the M-step serves these `masks`. Only their names and shapes may be read."""
+        return True
+
+    def restricted_statistics(self, statistics: Any, masks: Mapping[str, Any]) -> Any:
+        """Return the `statistics` of a stack, changed so that its M-step allows for the `masks`.
+
+        A Gaussian thus takes its covariance about a fixed mean. By default they need no change.
+        """
+        return statistics
 
 
 class HasFactors(ABC):

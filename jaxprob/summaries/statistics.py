@@ -24,7 +24,7 @@ from jaxprob.protocol.blocks import Block
 from jaxprob.protocol.model import Model
 from jaxprob.verbs.classes import classification
 from jaxprob.verbs.scoring import log_prob
-from jaxprob.verbs.selection.criteria import parameter_count, penalty, total_score
+from jaxprob.verbs.selection.criteria import penalty, total_score
 
 
 class Data(NamedTuple):
@@ -41,16 +41,17 @@ class Data(NamedTuple):
         return Block(self.x, self.covariates, weights=self.weights, labels=self.labels)
 
 
-def fit_statistics(model: Model, data: Data, missing: bool) -> dict[str, Any]:
+def fit_statistics(model: Model, size: float, data: Data, missing: bool) -> dict[str, Any]:
     """Return every statistic that applies to `model` on this `data`, by name.
 
     All models get the size of the data and the log-likelihood. Those with a count of parameters add
     the AIC and the BIC, and those with classes the ICL, the entropy and the sizes of the classes.
     Tables of levels and factor models add a test of fit. `missing` says whether the data may have
-    gaps. The ICL is the BIC with each row scored in its likeliest class alone.
+    gaps. The ICL is the BIC with each row scored in its likeliest class alone. `size` is the number
+    of free parameters, or NaN.
     """
     rows = load_rows(model, data.block, by_row=False, missing=missing)
-    total, size = float(total_score(model, rows)), parameter_count(model)
+    total = float(total_score(model, rows))
     weights = np.ones(len(rows)) if rows.weights is None else np.asarray(rows.weights, float)
     weights, counts = weights.ravel()[: len(rows)], count_data(rows)
     figures: dict[str, Any] = {"rows": int(counts.positions)}
@@ -70,14 +71,14 @@ def fit_statistics(model: Model, data: Data, missing: bool) -> dict[str, Any]:
         figures |= {"entropy": classes.entropy(k), "class_sizes": classes.sizes.tolist()}
     is_categorical = all(layout.has_patterns for layout in rows.layouts)
     if is_categorical and data.labels is data.covariates is None:
-        figures |= _deviance(model, data, rows, weights)
+        figures |= _deviance(model, size, data, rows, weights)
     # A schema wraps even a lone factor model in a product.
     while isinstance(model, Product) and len(model.parts) == 1:
         ((name, model),) = model.parts.items()
         data = data._replace(x=data.x[name])
-    if isinstance(model, FactorAnalyzer):
+    if isinstance(model, FactorAnalyzer) and size:
         # BIC's penalty is `size * log(n)`, so the last argument is its `n`.
-        figures |= _factor_indices(model, data, total, math.exp(cost / size))
+        figures |= _factor_indices(model, size, data, total, math.exp(cost / size))
     if (weights % 1).any():
         # Under sampling weights, neither statistic is chi-squared.
         figures.pop("p_value", None)
@@ -94,13 +95,15 @@ def _p_value(statistic: float, freedom: float) -> float:
     return float(gammaincc(freedom / 2, max(statistic, 0) / 2)) if freedom > 0 else math.nan
 
 
-def _deviance(model: Model, data: Data, rows: Rows, weights: np.ndarray) -> dict[str, Any]:
+def _deviance(
+    model: Model, size: float, data: Data, rows: Rows, weights: np.ndarray
+) -> dict[str, Any]:
     """Return the G-squared test of a model of levels, against the table of all patterns.
 
     A *pattern* is one combination of the columns' levels, and so one cell of that table. The
     statistic is `2 sum(seen * log(seen / expected))`, where `seen` adds the `weights` `(n,)` of the
     rows with each pattern. Blank rows are ignored. If any other row has a missing value, the result
-    is empty.
+    is empty. The model has `size` free parameters.
     """
     table = rows.patterns()
     # `table` has the codes `(n, columns)` of the levels, with -1 for a missing value.
@@ -114,24 +117,26 @@ def _deviance(model: Model, data: Data, rows: Rows, weights: np.ndarray) -> dict
     sizes = (
         np.resize(a.values.levels, d) for a, d in zip(rows.supports, rows.lengths, strict=True)
     )
-    cells = math.prod(float(size) for of_part in sizes for size in of_part)
-    freedom = cells - 1 - parameter_count(model)
+    cells = math.prod(float(count) for of_part in sizes for count in of_part)
+    freedom = cells - 1 - size
     figures = {"g_squared": float(statistic), "degrees_of_freedom": freedom}
     # With fewer rows than cells, the statistic is far from chi-squared.
     return figures | ({"p_value": _p_value(statistic, freedom)} if cells <= seen.sum() else {})
 
 
-def _factor_indices(model: FactorAnalyzer, data: Data, total: float, n: float) -> dict[str, Any]:
+def _factor_indices(
+    model: FactorAnalyzer, size: float, data: Data, total: float, n: float
+) -> dict[str, Any]:
     """Return a factor model's chi-squared test, its RMSEA and its Tucker-Lewis index.
 
     The model, whose log-likelihood on `n` rows is `total`, is compared with an unrestricted
     Gaussian that is fitted here. The formulas have Bartlett's correction, as in R's psych. The
     result is empty if there are no degrees of freedom or too few rows, or if that Gaussian's fit
-    has a bad status.
+    has a bad status. The model has `size` free parameters.
     """
     rank, d = model.loadings.shape
     # The unrestricted Gaussian has `d (d + 3) / 2` parameters.
-    freedom = d * (d + 3) // 2 - parameter_count(model)
+    freedom = d * (d + 3) // 2 - size
     count = n - 1 - (2 * d + 5) / 6 - 2 * rank / 3  # the number of rows, as Bartlett corrects it
     if freedom <= 0 or n <= d or count <= 0:
         return {}

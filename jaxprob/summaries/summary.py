@@ -205,9 +205,9 @@ def summary(
         data = _encoded(model, Data(x, weights, labels, covariates), schema, fit)
         # This raises unless weights, labels and the like are given just where the fit had them.
         Provenance.of(None, data.block).require_as_made(fit)
-        statistics = fit_statistics(model, data, missing)
+        statistics = fit_statistics(model, parameter_count(fit or model), data, missing)
         if method and "parameters" in statistics:
-            errors = _errors(model, data, method, rotated) or errors
+            errors = _errors(model, fit and fit.fixed, data, method, rotated) or errors
             notes = [_TOO_MANY] if errors[0] is None else _notes_on(errors, arrays)
     return Summary(
         statistics=statistics,
@@ -244,7 +244,7 @@ def _statistics_without_data(model: Model, fit: Fit | None) -> dict[str, Any]:
     They are all that `Summary.statistics` can hold when `summary` is given no `x`.
     """
     statistics = {"log_likelihood": float(fit.log_likelihood)} if fit else {}
-    if not math.isnan(size := parameter_count(model)):
+    if not math.isnan(size := parameter_count(fit or model)):
         statistics["parameters"] = size
         statistics |= {"aic": 2 * size - 2 * float(fit.log_likelihood)} if fit else {}
     return statistics
@@ -294,20 +294,26 @@ def _encoded(model: Model, data: Data, schema: Schema | None, fit: Fit | None) -
 
 
 def _errors(
-    model: Model, data: Data, method: Any, rotated: Oblique | None
+    model: Model, fixed: Any, data: Data, method: Any, rotated: Oblique | None
 ) -> list[np.ndarray] | None:
     """Return the standard errors of each named array, or `None` if there are too many parameters.
 
     They come from the delta method, applied to `_entries`, which gives those arrays' values as a
     function of the model. `method` is as in `standard_errors`. The warning about errors that cannot
-    be found is silenced, since the summary has a note for those.
+    be found is silenced, since the summary has a note for those. `fixed` is the `Restriction` of
+    the fit, if any. Fixed loadings settle the rotation themselves, so none is then applied.
     """
-    if free_count(model) > MOST_PARAMETERS:
+    if free_count(model, fixed) > MOST_PARAMETERS:
         return None
-    entries = Partial(_entries, _rotation_of(model), rotated and rotated.method)
+    is_pinned = fixed and any(path.endswith("loadings") for path in (*fixed.whole, *fixed.masks))
+    entries = Partial(
+        _entries, None if is_pinned else _rotation_of(model), rotated and rotated.method
+    )
     given = Block(data.x, data.covariates, weights=data.weights, labels=data.labels)
     with warnings.catch_warnings(action="ignore", category=DegenerateFitWarning):
-        errors = errors_by(functools.partial(compiled_delta, of=entries), model, given, method)
+        errors = errors_by(
+            functools.partial(compiled_delta, of=entries), model, given, method, fixed=fixed
+        )
     return [np.asarray(error, float) for error in errors]
 
 

@@ -23,13 +23,15 @@ from numpy.typing import ArrayLike
 from jaxprob.data.checking.angles import require_radians
 from jaxprob.data.containers.rows import Rows
 from jaxprob.data.reading.loading import load_rows
-from jaxprob.data.transforms.basis import in_own_basis, into
+from jaxprob.data.transforms.basis import bases_of, into, with_basis
 from jaxprob.fitting import options
 from jaxprob.fitting.fit import first_start, rows_for_start
 from jaxprob.fitting.loop.driver import solve
 from jaxprob.fitting.loop.passes import expect
 from jaxprob.fitting.pipeline import fit_data
 from jaxprob.fitting.provenance import Provenance
+from jaxprob.fitting.restricted.coordinates import free_shapes, restricted
+from jaxprob.fitting.restricted.fit import checked_restriction, restricted_in_users_units
 from jaxprob.fitting.units import in_users_units
 from jaxprob.numerics.powers import power_of_two
 from jaxprob.numerics.precision import working_dtype
@@ -37,6 +39,7 @@ from jaxprob.protocol.blocks import Block
 from jaxprob.protocol.family import Family
 from jaxprob.protocol.model import M, Model
 from jaxprob.protocol.parameters.pytree import stack
+from jaxprob.protocol.parameters.restriction import Restriction
 from jaxprob.protocol.results.fit import Diagnostics, Fit, status_of, warn_about
 from jaxprob.protocol.results.solver import Solver, Step
 from jaxprob.protocol.titles import titled, titles_of
@@ -56,12 +59,17 @@ Parameters = dict[str, Array]
 
 
 @verb
-def unconstrain(model: M) -> tuple[Parameters, Callable[[Parameters], M]]:
+def unconstrain(model: M, *, fixed: Any = None) -> tuple[Parameters, Callable[[Parameters], M]]:
     """A dict of free parameters, and the differentiable function from those to a valid model.
 
     The parameters start at zero, which gives `model`, and measure moves in its own scale, so
     that one learning rate suits any units. Tied parameters appear once. What fitting never
     changes stays: probabilities of exactly 0, a fixed `df`, and the points of a KDE.
+
+    Args:
+        model: the model that zeros stand for.
+        fixed: further entries that stay, as in `em`. A field that is wholly fixed has no entry in
+            the dict, unless it is a regression's intercept or coefficients and the other is free.
 
     >>> free, build = jp.unconstrain(jp.Poisson([2.0]))
     >>> gradient = jax.grad(lambda free: jp.log_prob(build(free), [5]).sum())(free)
@@ -69,7 +77,9 @@ def unconstrain(model: M) -> tuple[Parameters, Callable[[Parameters], M]]:
     3.0
     """
     titles, model = titles_of(model), checked_model(model)
-    zeros = _zeros(model)
+    restriction = Restriction.of(model, fixed)
+    movable = model if restriction is None else restricted(model, restriction, None)
+    zeros = _zeros(movable)
 
     def build(parameters: Parameters) -> M:
         """Return the model that `parameters` stand for. Raise if their shapes are wrong."""
@@ -79,23 +89,18 @@ def unconstrain(model: M) -> tuple[Parameters, Callable[[Parameters], M]]:
                 f"the parameters must have the shapes {wanted}, not {shapes}; a batch of them goes "
                 "through jax.vmap"
             )
-        return titled(_build(model, parameters), titles)
+        built: Any = _build(movable, parameters)
+        return titled(
+            built if restriction is None else restriction.overwritten(built.model, model), titles
+        )
 
     return zeros, build
 
 
 @program
 def _zeros(model: Model) -> Parameters:
-    """Return the free parameters of `model`, as zeros, by noting each one that it asks for.
-
-    `moved_by_free` calls its argument with the name and the shape of each array that it needs. Both
-    `unconstrain` and `fit_gradient` begin from these.
-    """
-    zeros: Parameters = {}
-    model.moved_by_free(
-        lambda name, shape: zeros.setdefault(name, jnp.zeros(shape, working_dtype()))
-    )
-    return zeros
+    """Return the free parameters of `model` as zeros, from which gradient methods begin."""
+    return {name: jnp.zeros(shape, working_dtype()) for name, shape in free_shapes(model).items()}
 
 
 @program
@@ -123,6 +128,7 @@ def fit_gradient(
     progress: bool = False,
     covariates: ArrayLike | None = None,
     missing: bool = True,
+    fixed: Any = None,
 ) -> Fit[M]:
     """Maximise the likelihood by `steps` updates of an optax optimiser, on random minibatches.
 
@@ -136,6 +142,7 @@ def fit_gradient(
             objective of one row, in the parameters of `unconstrain`. Each new one is compiled anew.
         batch_size: the rows of a minibatch, drawn with replacement; or all, if there are no more.
         steps: how many updates.
+        fixed: as in `em`, if `family` is a model.
 
     The other arguments are as in `fit`.
 
@@ -146,19 +153,27 @@ def fit_gradient(
     key, batch_size = checked_key(key), whole_number("batch_size", batch_size, 1)
     settings = options.settings(steps, 0, progress=progress, name="steps")
     optimizer = None if optimizer is None else checked_optimizer(optimizer)
-    model, rows = _start(key, family, given, unlabelled_weight, missing)
+    origin = checked_model(family) if isinstance(family, Model) else family
+    restriction = checked_restriction(origin, fixed)
+    model, rows = _start(key, origin, given, unlabelled_weight, missing)
     require_radians(model.data_support(), rows)
-    rows = in_own_basis(model, rows)
+    basis, whole_basis = bases_of(model, rows)
+    start, rows = into(basis, model), with_basis(rows, basis)
     # A minibatch of all the rows is padded to a power of two, so that few sizes are compiled.
     size = min(batch_size, power_of_two(len(rows)), rows.capacity)
     plan = _Plan(
         key=key,
-        model=into(rows.basis, model),
+        model=start if restriction is None else restricted(start, restriction, whole_basis),
         optimizer=optimizer,
         batch_size=size,
         steps=settings.max_steps,
     )
-    fit = in_users_units(solve(Partial(_solver, plan), rows, settings), rows)
+    fit = solve(Partial(_solver, plan), rows, settings)
+    if restriction is None:
+        fit = in_users_units(fit, rows)
+    else:
+        fit, rows = fit._replace(model=fit.model.model), with_basis(rows, whole_basis)
+        fit = restricted_in_users_units(fit, model, restriction, rows)
     fit = Provenance.of(family, given, unlabelled_weight).record(fit)
     warn_about(fit.status, wanted_convergence=False)
     return fit
@@ -175,9 +190,8 @@ def _start(
     whether values may be missing.
     """
     if isinstance(origin, Model):
-        model = checked_model(origin)
-        rows = load_rows(model, given, unlabelled_weight=unlabelled_weight, missing=missing)
-        return model, rows.require_one_device("fit_gradient")
+        rows = load_rows(origin, given, unlabelled_weight=unlabelled_weight, missing=missing)
+        return origin, rows.require_one_device("fit_gradient")
     rows = rows_for_start(origin, given, unlabelled_weight, missing)
     rows.require_one_device("fit_gradient")
     if origin.is_fitted_by_em:

@@ -25,6 +25,7 @@ from jaxprob.numerics.algebra.linalg import (
     diagonal_matrix,
     einsum,
     exponential,
+    inverse,
     leading_signs,
     log_volume,
     matmul,
@@ -39,6 +40,7 @@ from jaxprob.protocol.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.protocol.labelling import NamedArray, Place
 from jaxprob.protocol.model import Model
 from jaxprob.protocol.parameters.fields import constant, parameter
+from jaxprob.protocol.parameters.parametric import Masks
 from jaxprob.protocol.parameters.pytree import pytree
 from jaxprob.protocol.support import REALS, Support
 from jaxprob.runtime.tracing import rearranged
@@ -121,6 +123,13 @@ class ICA(Model, Alignable, HasFactors):
         forward, backward = exponential(change), exponential(-change)
         unmixing, mixing = matmul(forward, self.unmixing), matmul(self.mixing, backward)
         return ICA(self.mean + shift, unmixing, mixing, self.scales, self.light)
+
+    def with_fixed_entries(self, source: "ICA", masks: Masks) -> "ICA":
+        """Put back the fixed entries of `source`, and have `mixing` undo the new `unmixing`."""
+        model = super().with_fixed_entries(source, masks)
+        is_absent = (model.unmixing == 0).all(-1).astype(self.mixing.dtype)
+        product = matmul(model.unmixing, self.mixing) + diagonal_matrix(is_absent)
+        return model.with_parameters({"mixing": matmul(self.mixing, inverse(product))})
 
     def aligned_with(self, reference: "ICA", sample: Sample | None) -> "ICA":
         """Reorder the sources and flip their signs, to match those of `reference`.

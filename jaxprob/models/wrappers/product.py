@@ -30,7 +30,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxprob.protocol.blocks import Block, Sample, Values, covariates_of
-from jaxprob.protocol.capabilities import Alignable, aligned
+from jaxprob.protocol.capabilities import Alignable, Restrictable, aligned
 from jaxprob.protocol.e_step import COMPLETE, SOFT, EStep, Form, Hard, Sampler
 from jaxprob.protocol.family import Family
 from jaxprob.protocol.labelling import NamedArray, Place
@@ -74,7 +74,7 @@ def _part_of(sample: Sample, name: str) -> Sample:
 
 
 @pytree
-class Product(Model, Alignable):
+class Product(Model, Alignable, Restrictable):
     """Independent models of named parts. Its data is a dict with the same keys.
 
     Attributes:

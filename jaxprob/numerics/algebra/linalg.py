@@ -307,6 +307,17 @@ def gram_precision_cholesky(rows: Array) -> Array:
     return matmul(precision_cholesky(matmul(rows, rows.mT)), approximate)
 
 
+def inverse(matrices: Array) -> Array:
+    """Return the inverses of square `matrices` `(..., m, m)`, which need not be symmetric.
+
+    It goes by `gram_precision_cholesky`, and so issues no batched solve of LAPACK's, on which a CPU
+    can deadlock.
+    """
+    flat = matrices.reshape(-1, *matrices.shape[-2:])
+    factor = gram_precision_cholesky(flat)
+    return matmul(matmul(factor, flat).mT, factor).reshape(matrices.shape)
+
+
 def exponential(matrices: Array) -> Array:
     """Return the exponentials of `matrices` `(..., d, d)` of norms up to about 20, by products.
 

@@ -16,6 +16,8 @@ the real line, and the others override these methods, in which `values` is the f
   leaving the domain, and `standardize` divides one by about the standard error of one row, so that
   changes to different fields can be compared.
 - `free_count(values)` counts the free parameters in the array, for criteria such as BIC.
+- `tie`, `linked`, `restored` and `fixed_count` serve the option `fixed=`. A *mask* flags the
+  entries that a user has fixed, and the arithmetic on masks is in `masks.py`.
 
 The *line* is the unconstrained coordinate of a domain, such as the logarithm of a positive number,
 and a *step* is a distance along it. `to_line` and `from_line` go between values and their *places*
@@ -40,6 +42,7 @@ import numpy as np
 from jax import Array
 
 from jaxprob.numerics.algebra.linalg import diagonal, outer
+from jaxprob.numerics.constraints import masks
 from jaxprob.numerics.constraints.bijectors import (
     Free,
     move_covariances,
@@ -52,6 +55,7 @@ from jaxprob.numerics.constraints.requirements import (
     require_covariances,
     require_distributions,
 )
+from jaxprob.numerics.execution.namespaces import namespace_of
 from jaxprob.numerics.functions.logspace import ratio
 
 # How far from 1 a sum or a length may be. It is loose enough for vectors typed to three decimals.
@@ -68,6 +72,7 @@ class Domain:
     axes = 0  # how many last axes make one member, such as 2 for a matrix
     summed_axes = 0  # how many last axes hold probabilities that sum to 1
     stand_in = 1.0  # a harmless value for missing entries, whose results are masked afterwards
+    is_unbounded = True  # whether entries may be any real numbers, and move by plain addition
 
     def excludes(self, values: Any) -> Any:
         """Flag the infinite entries of a NumPy or JAX array, which alone lie outside the real line.
@@ -128,6 +133,32 @@ class Domain:
         """Return how many free parameters all of `values` hold together."""
         return values.size
 
+    def tie(self, values: Any) -> Any:
+        """Return the nearest `values` in which entries that must be equal are. Here none must be."""
+        return values
+
+    def linked(self, name: str, values: Any, mask: Any) -> Any:
+        """Return the user's `mask` of the field `name`, widened to all the entries that it fixes.
+
+        To fix an entry is also to fix any that is tied to it. `mask` has as many axes as `values`, and
+        broadcasts to their shape. So does the result.
+        """
+        return self.tie(namespace_of(mask).broadcast_to(mask, values.shape) * 1.0) > 0
+
+    def restored(self, values: Array, source: Array, mask: Array) -> Array:
+        """Return `values` with the entries of `source` under `mask`, and still inside the domain.
+
+        Where a constraint joins several entries, those that are not fixed give way.
+        """
+        return jnp.where(mask, source, values)
+
+    def fixed_count(self, values: Any, mask: Any) -> Any:
+        """Return how many of the `free_count` parameters are lost if the `mask` is fixed.
+
+        `mask` has the shape of `values`, and has been widened by `linked`.
+        """
+        return mask.sum()
+
 
 class Fixed(Domain):
     """Values within `domain` that fitting does not estimate. They do not move or count."""
@@ -143,6 +174,10 @@ class Fixed(Domain):
     def check(self, name: str, values: np.ndarray) -> None:
         """Check the values against the wrapped domain, as if they were estimated."""
         self.domain.check(name, values)
+
+    def excludes(self, values: Any) -> Any:
+        """Flag the values that lie outside the wrapped domain."""
+        return self.domain.excludes(values)
 
     def constrain(self, free: Free, name: str, values: Array, unit: Array | float) -> Array:
         """Return `values` as they are. A field that is not estimated has no free parameters."""
@@ -167,6 +202,8 @@ class Derived(Fixed):
 
 class _Bounded(Domain):
     """A domain with a bound, which a change approaches along the line and so cannot cross."""
+
+    is_unbounded = False
 
     def add(self, values: Array, change: Array) -> Array:
         """Turn `change` into steps along the line, and take at most `_LONGEST_CHANGE` of each.
@@ -286,6 +323,7 @@ class _Direction(Domain):
     axes = 1
     name = "direction"
     rule = "part of a vector of length 1"
+    is_unbounded = False
 
     def excludes(self, values: Any) -> Any:
         """Flag every entry of a vector, along the last axis, whose length is not about 1."""
@@ -308,6 +346,14 @@ class _Direction(Domain):
         """Count one less than its entries for each vector, since its length is fixed at 1."""
         return values.size - values.size // values.shape[-1]
 
+    def restored(self, values: Array, source: Array, mask: Array) -> Array:
+        """Put back the fixed entries, and scale the others to the length that is left for them."""
+        return masks.with_length_left(values, source, mask)
+
+    def fixed_count(self, values: Any, mask: Any) -> Any:
+        """Count the fixed entries, but for the last of a vector, which its length has fixed."""
+        return mask.sum() - mask.all(-1).sum()
+
 
 class Distributions(Domain):
     """Probabilities that sum to 1 over the last `axes`. A zero stays zero.
@@ -318,6 +364,7 @@ class Distributions(Domain):
     name = "simplex"
     rule = "at least 0, in a vector that sums to 1"
     stand_in = 0.5
+    is_unbounded = False
 
     def __init__(self, axes: int = 1, least: float = 0.0) -> None:
         """Describe probabilities that sum to 1 over their last `axes`.
@@ -338,8 +385,9 @@ class Distributions(Domain):
         return values.reshape(*values.shape[: -self.axes], -1)
 
     def excludes(self, values: Any) -> Any:
-        """Flag negative probabilities, and all those whose last axis does not sum to about 1."""
-        return (values < 0) | (abs(values.sum(-1, keepdims=True) - 1) > _TOTAL_TOLERANCE)
+        """Flag negative probabilities, and all those of a distribution whose sum is not about 1."""
+        totals = values.sum(tuple(range(-self.axes, 0)), keepdims=True)
+        return (values < 0) | (abs(totals - 1) > _TOTAL_TOLERANCE)
 
     def check(self, name: str, values: Any) -> None:
         """Raise unless each distribution, over its last `axes`, is at least 0 and sums to 1.
@@ -374,6 +422,14 @@ class Distributions(Domain):
         One distribution spans the last `self.axes` axes.
         """
         return values.size - math.prod(values.shape[: -self.axes])
+
+    def restored(self, values: Array, source: Array, mask: Array) -> Array:
+        """Put back the fixed probabilities, and let the others share what is left in proportion."""
+        return masks.with_share_left(*map(self._flat, (values, source, mask))).reshape(values.shape)
+
+    def fixed_count(self, values: Any, mask: Any) -> Any:
+        """Count the fixed probabilities, but for the last of a distribution, which its sum fixes."""
+        return mask.sum() - self._flat(mask).all(-1).sum()
 
 
 class FlagLogits(Domain):
@@ -427,6 +483,14 @@ class Logits(FlagLogits):
         """
         return values.size - math.prod(values.shape[:-1])
 
+    def restored(self, values: Array, source: Array, mask: Array) -> Array:
+        """Put back the fixed logits, and shift the others so that they keep their probabilities."""
+        return masks.with_logits_shifted(values, source, mask)
+
+    def fixed_count(self, values: Any, mask: Any) -> Any:
+        """Count the fixed logits, but for the first finite one of a vector, which fixes no odds."""
+        return mask.sum() - (mask & (values > -np.inf)).any(-1).sum()
+
 
 class Variances(_Positive):
     """Variances of normal errors, each of which serves `columns` columns.
@@ -465,6 +529,14 @@ class Variances(_Positive):
         """Count one parameter for each variance, and those that are tied only once."""
         return math.prod(values.shape[self.shared_axes :])
 
+    def tie(self, values: Any) -> Any:
+        """Return `values` with each tied variance replaced by the mean of its copies."""
+        return masks.mean_of_copies(values, range(self.shared_axes))
+
+    def fixed_count(self, values: Any, mask: Any) -> Any:
+        """Count the fixed variances, and those that are tied only once."""
+        return mask.sum() // (values.size // self.free_count(values))
+
 
 class Covariances(Domain):
     """Positive definite matrices on the last two axes, tied along the first `shared_axes`.
@@ -474,6 +546,7 @@ class Covariances(Domain):
 
     name = "covariance"
     axes = 2
+    is_unbounded = False
 
     def __init__(self, shared_axes: int = 0) -> None:
         """Describe covariance matrices that are tied along their first `shared_axes`."""
@@ -498,6 +571,30 @@ class Covariances(Domain):
     def free_count(self, values: Array) -> int:
         """Count `d (d + 1) / 2` for each symmetric matrix `(d, d)`, and tied ones only once."""
         return math.prod(values.shape[self.shared_axes : -1]) * (values.shape[-1] + 1) // 2
+
+    def tie(self, values: Any) -> Any:
+        """Return symmetric matrices, with each tied one replaced by the mean of its copies."""
+        return masks.mean_of_copies((values + values.mT) / 2, range(self.shared_axes))
+
+    def linked(self, name: str, values: Any, mask: Any) -> Any:
+        """Widen `mask` to mirror images and tied copies. One of whole matrices becomes `(..., 1, 1)`.
+
+        That shape tells a program, which cannot see the flags, that no matrix is partly fixed.
+        """
+        widened = super().linked(name, values, mask)
+        corners = widened[..., :1, :1]
+        is_seen_whole = isinstance(widened, np.ndarray) and (widened == corners).all()
+        return corners if is_seen_whole or mask.shape[-2:] == (1, 1) else widened
+
+    def restored(self, values: Array, source: Array, mask: Array) -> Array:
+        """Put back the fixed entries, and keep the others near enough to stay positive definite."""
+        if mask.shape[-2:] == (1, 1):
+            return super().restored(values, source, mask)
+        return masks.with_definite_rest(values, source, mask)
+
+    def fixed_count(self, values: Any, mask: Any) -> Any:
+        """Count the fixed entries on and below the diagonal, and those of tied matrices once."""
+        return namespace_of(mask).tril(mask[(0,) * self.shared_axes]).sum()
 
 
 DOMAINS: dict[str, Domain] = {

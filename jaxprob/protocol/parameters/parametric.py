@@ -28,6 +28,9 @@ from jaxprob.protocol.parameters.declared import Declared, Submodel, check_shape
 from jaxprob.protocol.parameters.fields import held
 from jaxprob.protocol.row_e_step import defines
 
+Masks = Mapping[str, Any]
+"""The flags of the fixed entries of a model's own fields, by name. `True` is a whole field."""
+
 
 class Parametric:
     """The base of `Model`. Each method asks the `Domain` of each field."""
@@ -171,6 +174,37 @@ class Parametric:
                 for name, values, domain, _ in self.declared_fields()
             }
         )
+
+    def with_fixed_entries(self, source: Self, masks: Masks) -> Self:
+        """Return a valid model that has the fixed entries of `source`, and is otherwise this one.
+
+        Fits with `fixed=` call this after each move. The model may have any leading axes, and leaves
+        any inner models alone. A subclass may override it, if a constraint joins several fields.
+
+        Args:
+            source: a model of the same shapes, which holds the fixed values.
+            masks: by the name of a field, booleans that flag its fixed entries, or `True` for all.
+        """
+        others = values_of(source)
+        return self.with_parameters(
+            {
+                name: others[name] if mask is True else domain.restored(values, others[name], mask)
+                for name, values, domain, _ in self.declared_fields()
+                if (mask := masks.get(name)) is not None
+            }
+        )
+
+    def fixed_parameter_count(self, masks: Mapping[str, Array]) -> Any:
+        """Return how many of the free parameters are lost if some entries are fixed, for BIC.
+
+        The model is stacked, and leaves any inner models out. A subclass that overrides
+        `free_parameter_count` should consider this too.
+
+        Args:
+            masks: by the name of a field, booleans of its shape that flag its fixed entries.
+        """
+        fields = [field for field in self.declared_fields() if field.name in masks]
+        return sum(field.domain.fixed_count(field.values, masks[field.name]) for field in fields)
 
 
 _Model = TypeVar("_Model", bound=Parametric)

@@ -230,6 +230,8 @@ class Fit(Generic[M]):
         restarts_at_best: how many of them reached this optimum.
         made_with: which of `"weights"`, `"labels"` and `"covariates"` came with the data; `None` if
             that is unknown. `summary`, `standard_errors` and `bootstrap` ask for the same.
+        fixed: `None`, or which entries the option `fixed=` held. Given this `Fit`, the standard
+            errors, the bootstrap and the criteria allow for them. `fixed=` takes it back.
         kept_prior: private to fitting. A search leaves its prior there, as zeros if the status is
             not `WEAK_PRIOR`. Outside a trace, `model` includes it when it is needed.
 
@@ -252,6 +254,7 @@ class Fit(Generic[M]):
     restarts: Any = 1
     restarts_at_best: Any = 1
     made_with: tuple[str, ...] | None = static(default=None)
+    fixed: Any = None
     kept_prior: Any = dataclasses.field(default=None, init=False)
 
     def __post_init__(self) -> None:
@@ -324,6 +327,8 @@ class Fit(Generic[M]):
             "steps": self.steps,
             "log_likelihood": round(float(total), 2) if is_one else total,
         }
+        if self.fixed is not None:
+            figures["fixed"] = self.fixed
         if is_one and int(self.restarts) > 1:
             figures |= {"restarts": self.restarts, "restarts_at_best": self.restarts_at_best}
         return figures

@@ -21,7 +21,8 @@ from jaxprob.fitting.loop.passes import expect
 from jaxprob.protocol.blocks import Block
 from jaxprob.protocol.e_step import Hard
 from jaxprob.protocol.model import Model
-from jaxprob.protocol.parameters.parametric import count_parameters
+from jaxprob.protocol.parameters.restriction import count_free_parameters
+from jaxprob.protocol.results.fit import Fit
 from jaxprob.protocol.validation import checked_model
 from jaxprob.protocol.verb import verb
 from jaxprob.runtime.tracing import certainly, namespace, on_host
@@ -29,18 +30,20 @@ from jaxprob.runtime.types import AnyArray, DataLike, Number
 
 
 @verb
-def parameter_count(model: Model) -> float:
+def parameter_count(model: Model | Fit) -> float:
     """Return the number of free parameters, or NaN for a `KDE`.
+
+    Given a `Fit`, this and the criteria leave out the entries that it held `fixed`.
 
     >>> jp.parameter_count(jp.Gaussian([0.0, 0.0], np.eye(2)))
     5
     """
-    return count_parameters(checked_model(model))
+    return count_free_parameters(_checked(model), model.fixed if isinstance(model, Fit) else None)
 
 
 @verb
 def bic(
-    model: Model,
+    model: Model | Fit,
     x: DataLike,
     *,
     weights: ArrayLike | None = None,
@@ -61,7 +64,7 @@ def bic(
 
 @verb
 def aic(
-    model: Model,
+    model: Model | Fit,
     x: DataLike,
     *,
     weights: ArrayLike | None = None,
@@ -80,7 +83,7 @@ def aic(
 
 @verb
 def icl(
-    model: Model,
+    model: Model | Fit,
     x: DataLike,
     *,
     weights: ArrayLike | None = None,
@@ -98,6 +101,11 @@ def icl(
     """
     given = Block(x, covariates, weights=weights, labels=labels)
     return _score("icl", model, given, missing)
+
+
+def _checked(model: Model | Fit) -> Model:
+    """Return the checked model that a verb was given, by itself or inside its `Fit`."""
+    return checked_model(model.model if isinstance(model, Fit) else model)
 
 
 def require_parameters(model: Model) -> None:
@@ -125,17 +133,17 @@ def penalty(criterion: str, parameters: float, rows: Rows) -> Number:
     return parameters * namespace(count).log(count)
 
 
-def _score(criterion: str, model: Model, given: Block, missing: bool) -> Array:
+def _score(criterion: str, given_model: Model | Fit, given: Block, missing: bool) -> Array:
     """Check the model, load the data `given`, and return its `"aic"`, `"bic"` or `"icl"`.
 
     The three verbs share this body. Only ICL scores each row jointly with its likeliest component.
     A model whose parameters cannot be counted is refused.
     """
-    model = checked_model(model)
+    model = _checked(given_model)
     require_parameters(model)
     rows = load_rows(model, given, by_row=False, missing=missing)
     total = total_score(model, rows, classified=criterion == "icl")
-    return jax.device_put(penalty(criterion, parameter_count(model), rows) - 2 * total)
+    return jax.device_put(penalty(criterion, parameter_count(given_model), rows) - 2 * total)
 
 
 def total_score(model: Model, rows: Rows, classified: bool = False) -> AnyArray:

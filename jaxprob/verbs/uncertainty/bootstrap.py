@@ -39,6 +39,8 @@ from jaxprob.fitting.fit import rows_for_start
 from jaxprob.fitting.pipeline import fit_data
 from jaxprob.fitting.provenance import Provenance
 from jaxprob.fitting.reporting import report
+from jaxprob.fitting.restricted.exact import aligned_if_allowed
+from jaxprob.fitting.restricted.fit import fit_restricted
 from jaxprob.numerics.limits import MOST_ENTRIES, require_size
 from jaxprob.numerics.powers import power_of_four
 from jaxprob.numerics.units import unit_of
@@ -48,6 +50,7 @@ from jaxprob.protocol.e_step import Hard
 from jaxprob.protocol.family import Family
 from jaxprob.protocol.model import Model
 from jaxprob.protocol.parameters.pytree import pytree
+from jaxprob.protocol.parameters.restriction import Restriction
 from jaxprob.protocol.results.fit import Fit, Status, explain
 from jaxprob.protocol.titles import titled
 from jaxprob.protocol.validation import checked_em_family, checked_origin
@@ -202,7 +205,7 @@ def bootstrap(
 
     Args:
         family: the `Fit` to `x` that you have, or a model to go on from, of an EM family; or any
-            family, which is fitted first.
+            family, which is fitted first. What a `Fit` held `fixed` stays so in every refit.
         resamples: how many.
         batch_size: how many of them to work on at once, which bounds the memory; by default,
             chosen for the platform.
@@ -253,6 +256,7 @@ def bootstrap(
         key=key,
         family=fresh_family,
         model=model,
+        fixed=fit.fixed,
         sample=subsample(key, rows, 1 if origin.has_hidden_states else components),
         settings=settings,
         hard=hardness,
@@ -383,6 +387,7 @@ class _Problem(NamedTuple):
     key: Array
     family: Family | None  # one that EM does not fit, to be fitted afresh; `None` to go on by EM
     model: Model  # that of the first fit
+    fixed: Restriction | None  # the entries that it held fixed
     sample: Sample  # some of the real rows, by which the components of two fits are paired
     settings: options.Settings
     hard: Hard
@@ -426,7 +431,7 @@ def _refit_all(
     of the drawn data. `hard` says what the E-step maximises over in place of summing, and `factor`
     multiplies the weight of rows with no label.
     """
-    key, family, model, sample, settings, hard, factor = problem
+    key, family, model, fixed, sample, settings, hard, factor = problem
     # Aligning takes weights `(rows,)`, without the leading axis that a start needs.
     sample = sample._replace(weights=sample.weights[0])
     if family is None:
@@ -438,8 +443,10 @@ def _refit_all(
         """Fit one resample, and align its model with that of the first fit."""
         # The factor on unlabelled rows counts no copies, so it is applied only after the draw.
         drawn = drawn if factor is None else reweigh(drawn, factor)
-        refitted = fit_data(key, family or model, drawn, settings, hard)
-        return refitted._replace(model=aligned(refitted.model, model, sample))
+        refitted = fit_restricted(key, family or model, fixed, drawn, settings, hard)
+        if fixed is None:
+            return refitted._replace(model=aligned(refitted.model, model, sample))
+        return refitted._replace(model=aligned_if_allowed(refitted.model, model, sample, fixed))
 
     # The fits use this key too. Starts fold in their own numbers from 0 up, and a start's
     # components -1, so -2 keeps the resamples apart from those.

@@ -12,6 +12,7 @@ needs. `Information` holds the totals from which their covariance follows: the g
 Hessian, and the sums of the scores' outer products.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ from jax import Array, lax
 from jaxprob.data.containers.counts import fractional_weights
 from jaxprob.data.containers.row_programs import reduces_rows
 from jaxprob.data.containers.rows import Rows
+from jaxprob.fitting.restricted.coordinates import free_shapes, restricted
 from jaxprob.numerics.algebra.linalg import matmul
 from jaxprob.numerics.execution.blocks import block_size
 from jaxprob.numerics.precision import working_dtype
@@ -29,6 +31,7 @@ from jaxprob.protocol.blocks import Block
 from jaxprob.protocol.e_step import SOFT, Form
 from jaxprob.protocol.model import Model
 from jaxprob.protocol.parameters.pytree import stack
+from jaxprob.protocol.parameters.restriction import Restriction
 from jaxprob.runtime.programs import light_program
 from jaxprob.runtime.types import AnyArray
 
@@ -48,29 +51,23 @@ class Information(NamedTuple):
     rows: Array  # how many rows have any weight
 
 
-def free_count(model: Model) -> int:
+def free_count(model: Model, fixed: Restriction | None = None) -> int:
     """Return `size`, the number of free parameters, which may include redundant ones.
 
-    Callers need it to size the vector, and to refuse a model that is too large.
+    Fields that are wholly `fixed` have none. Callers need it to size the vector, and to refuse a model that is too large.
     """
-    return len(_row_for_each_free(model))
+    return len(_row_for_each_free(model, fixed))
 
 
 @light_program
-def _row_for_each_free(model: Model) -> Array:
+def _row_for_each_free(model: Model, fixed: Restriction | None) -> Array:
     """Return an empty array `(size, 0)`, whose length is the number of free parameters.
 
     Counting them takes a trace of the model. Programs are cached on disk, so giving the count as
     the shape of a program's result spares later processes that trace.
     """
-    shapes: dict[str, Array] = {}
-
-    def note(name: str, shape: tuple[int, ...]) -> Array:
-        """Record one array of free parameters that the model asks for, and give it zeros."""
-        return shapes.setdefault(name, jnp.zeros(shape, working_dtype()))
-
-    jax.eval_shape(lambda abstract: abstract.moved_by_free(note), model)
-    return jnp.zeros((sum(entry.size for entry in shapes.values()), 0))
+    model = model if fixed is None else restricted(model, fixed, None)
+    return jnp.zeros((sum(map(math.prod, free_shapes(model).values())), 0))
 
 
 def moved(model: Model, vector: Array) -> Model:

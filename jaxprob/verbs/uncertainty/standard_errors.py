@@ -35,12 +35,14 @@ from jaxprob.data.containers.rows import Rows
 from jaxprob.data.reading.loading import load_rows
 from jaxprob.data.transforms.basis import bases_of, into, out_of, with_basis
 from jaxprob.fitting.provenance import Provenance
+from jaxprob.fitting.restricted.coordinates import Restricted, restricted
 from jaxprob.numerics.algebra.linalg import diagonal, eigh, matmul, outer
 from jaxprob.numerics.execution.bounded_vmap import with_bounded_vmap
 from jaxprob.numerics.functions.logspace import ratio
 from jaxprob.numerics.limits import require_size
 from jaxprob.protocol.blocks import Basis, Block
 from jaxprob.protocol.model import Model
+from jaxprob.protocol.parameters.restriction import Restriction
 from jaxprob.protocol.results.fit import Fit
 from jaxprob.protocol.titles import titled, titles_of
 from jaxprob.protocol.validation import checked_model
@@ -97,7 +99,7 @@ def standard_errors(
     """Return the standard errors of a fitted `model`, or of `of(model)`, in the same shape.
 
     An entry on a boundary, or one that the data does not identify, gets NaN and a warning. One that
-    is fixed, such as the log-odds of class 0, gets 0.
+    is fixed gets 0: the log-odds of class 0, say, or what `fixed=` held if `model` is the `Fit`.
 
     Whole weights count as that many rows. If any is not whole, they are sampling weights, as a
     survey has: the sandwich takes their squares, and their scale does not matter.
@@ -125,7 +127,12 @@ def standard_errors(
 
 
 def errors_by(
-    delta: Callable[..., Any], model: Model | Fit, given: Block, method: str, missing: bool = True
+    delta: Callable[..., Any],
+    model: Model | Fit,
+    given: Block,
+    method: str,
+    missing: bool = True,
+    fixed: Restriction | None = None,
 ) -> Any:
     """Check the arguments, and return the standard errors of the quantities that `delta` knows.
 
@@ -133,13 +140,14 @@ def errors_by(
     the user's data before it is read, and `missing` allows gaps in it. `method` names the estimate
     of the covariance: the inverse Hessian, the scores' products, or their sandwich. A regression on
     lags is differentiated in its whitened form, which is more accurate. Errors of NaN give a
-    warning.
+    warning. `fixed` says which entries of a bare model are fixed, as a `Fit` does of its own.
     """
     one_of("method", method, METHODS)
     Provenance.of(model, given).require_as_made(model)
     checked = checked_model(model._optimum if isinstance(model, Fit) else model)
     require_parameters(checked)
-    size = free_count(checked)
+    fixed = model.fixed if isinstance(model, Fit) else fixed
+    size = free_count(checked, fixed)
     require_size("the free parameters", size, MOST_PARAMETERS, "use bootstrap")
     rows = load_rows(checked, given, by_row=False, missing=missing)
     # `basis` sets a redundant covariate to zero, so the rows say nothing of its coefficient. The
@@ -147,6 +155,7 @@ def errors_by(
     basis, whole_basis = bases_of(checked, rows)
     checked, rows = into(basis, checked), with_basis(rows, basis)
     checked = in_whitened_form(checked, rows)
+    checked = checked if fixed is None else restricted(checked, fixed, whole_basis)
     method = "hessian" if method == "auto" and given.weights is None else method
     errors = _errors(delta, method, size, checked, rows, whole_basis)
     if_concrete(lambda concrete: _warn_of_unknown(on_host(concrete), method), errors)
@@ -287,6 +296,9 @@ def _delta(model: Model, basis: Basis | None, covariance: _Covariance, of: Any) 
     def quantities(base: Model, vector: Array) -> Any:
         """Return what the errors are wanted of, at `base` moved by the free parameters `vector`."""
         base = out_of(basis, unadjusted(moved(base, vector)))
+        if isinstance(model, Restricted):
+            # The way back from whitened coefficients leaves a fixed one a gradient of rounding.
+            base = model.fixed.overwritten(base, jax.lax.stop_gradient(base))
         if of is None:
             return without_whitening(base)
         result = unadjusted(of(anchored(base, out_of(basis, unadjusted(model)))))

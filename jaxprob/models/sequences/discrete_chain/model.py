@@ -35,7 +35,7 @@ from jaxprob.numerics.algebra.linalg import matmul
 from jaxprob.numerics.constraints.domains import Distributions
 from jaxprob.numerics.functions.logspace import has_vanished, ratio
 from jaxprob.protocol.blocks import Columns
-from jaxprob.protocol.capabilities import Adjusted, HasFirstState, HasStart
+from jaxprob.protocol.capabilities import Adjusted, HasFirstState, HasStart, Restrictable
 from jaxprob.protocol.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.protocol.labelling import NamedArray, Place, by_step
 from jaxprob.protocol.model import Model
@@ -51,7 +51,7 @@ UNSEEN = ("uniform", "stay")
 
 
 @pytree
-class MarkovChain(Model, HasStart, HasFirstState):
+class MarkovChain(Model, HasStart, HasFirstState, Restrictable):
     """A chain over the states 0, 1, 2 and so on.
 
     Attributes:

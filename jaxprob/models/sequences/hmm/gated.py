@@ -52,6 +52,7 @@ from jaxprob.protocol.e_step import COMPLETE, SOFT, Form, Hard
 from jaxprob.protocol.labelling import NamedArray, Place
 from jaxprob.protocol.parameters.declared import Declared, merge_axes, refined, split_axis
 from jaxprob.protocol.parameters.fields import kept_prior, parameter, static, submodel
+from jaxprob.protocol.parameters.parametric import Masks
 from jaxprob.protocol.parameters.predictors import Linear
 from jaxprob.protocol.parameters.pytree import pytree
 from jaxprob.protocol.results.fit import Diagnostics
@@ -212,6 +213,10 @@ class GatedHMM(HMMBase, LinearInCovariates):
         shares = information.pop("transition")
         return information | {"intercept": shares, "coefficients": shares[:, None]}
 
+    def has_exact_m_step(self, masks: Masks) -> bool:
+        """Return whether nothing is fixed in the gate, whose Newton step moves all its entries."""
+        return masks.keys() <= {"initial"}
+
     def in_covariate_basis(self, basis: Basis, undo: bool) -> Self:
         """Return the same model for covariates in `basis`, or with `undo` for the user's own.
 
@@ -296,6 +301,10 @@ class _Moves(Domain):
     def free_count(self, values: Array) -> int:
         """Count the entries off the diagonal, which are the parameters that BIC and AIC count."""
         return values.size - values.size // values.shape[-1]
+
+    def fixed_count(self, values: Array, mask: Array) -> Array:
+        """Count the entries under `mask`, but for those on the diagonal, which are no parameters."""
+        return _staying_first(mask)[..., 1:].sum()
 
 
 class _GatedEStep(HMMEStep):

@@ -45,13 +45,14 @@ from jaxprob.numerics.constraints.domains import Derived, Distributions
 from jaxprob.numerics.execution import loops
 from jaxprob.numerics.functions.logspace import has_vanished, ratio, safe_log
 from jaxprob.protocol.blocks import Sample
-from jaxprob.protocol.capabilities import Alignable, HasFirstState
+from jaxprob.protocol.capabilities import Alignable, HasFirstState, Restrictable
 from jaxprob.protocol.e_step import COMPLETE, SOFT, Form, Hard
 from jaxprob.protocol.family import Family
 from jaxprob.protocol.labelling import NamedArray, Place
 from jaxprob.protocol.model import Model
 from jaxprob.protocol.parameters.declared import Declared, merge_axes, refined, split_axis
 from jaxprob.protocol.parameters.fields import kept_prior, parameter, static, strength, submodel
+from jaxprob.protocol.parameters.parametric import Masks
 from jaxprob.protocol.parameters.pytree import pytree
 from jaxprob.protocol.results.fit import Diagnostics
 from jaxprob.protocol.support import Support
@@ -66,7 +67,7 @@ INITIAL_RULES = None, "free", "stationary"
 """The ways to estimate the first state's probabilities, which `hmm` describes."""
 
 
-class HMMBase(KeepsImaginaryRows, Alignable, HasFirstState):
+class HMMBase(KeepsImaginaryRows, Alignable, HasFirstState, Restrictable):
     """The base of HMMs. A subclass declares `initial`, its transitions' fields, and `emissions`."""
 
     initial: Array
@@ -406,6 +407,17 @@ class HMM(HMMBase):
         array.
         """
         return super().moved_by(change).with_tied_initial()
+
+    def has_exact_m_step(self, masks: Masks) -> bool:
+        """Return whether the rows of the transition are estimated apart, or are all fixed.
+
+        A stationary first state depends on every row, and so joins them.
+        """
+        return self.initial_rule != "stationary" or masks.get("transition", True) is True
+
+    def with_fixed_entries(self, source: "HMM", masks: Masks) -> "HMM":
+        """Put back the fixed entries of `source`, and have a stationary first state follow them."""
+        return super().with_fixed_entries(source, masks).with_tied_initial()
 
     def moved_by_free(self, free: Free) -> "HMM":
         """Move the model by unconstrained parameters, and tie a stationary start again.

@@ -23,9 +23,10 @@ columns and classes: `at.table(title, values, row names, column names)` labels a
 `at.spread` a covariance.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -46,8 +47,9 @@ from jaxprob.models.sequences.linear_gaussian.state_space_e_step import (
 from jaxprob.models.tables.gaussian.covariance import Ellipsoids
 from jaxprob.models.tables.gaussian.domains import normal_domains
 from jaxprob.models.tables.gaussian.prior import ShrinkingModel, prior_of
-from jaxprob.numerics.algebra.linalg import diagonal, diagonal_matrix, matmul, outer
+from jaxprob.numerics.algebra.linalg import diagonal, diagonal_matrix, inverse, matmul, outer
 from jaxprob.numerics.constraints.domains import Domain, Fixed
+from jaxprob.numerics.constraints.masks import broken_symmetries
 from jaxprob.protocol.blocks import Columns, Sample
 from jaxprob.protocol.capabilities import (
     Alignable,
@@ -61,6 +63,7 @@ from jaxprob.protocol.labelling import NamedArray, Place
 from jaxprob.protocol.model import Model
 from jaxprob.protocol.parameters.declared import Declared, refined
 from jaxprob.protocol.parameters.fields import constant, parameter, static
+from jaxprob.protocol.parameters.parametric import values_of
 from jaxprob.protocol.parameters.pytree import pytree
 from jaxprob.protocol.results.fit import Diagnostics
 from jaxprob.protocol.support import REALS, Support
@@ -190,6 +193,41 @@ class StateSpace(
         """
         return super().free_parameter_count() - self.transition.size
 
+    def fixed_parameter_count(self, masks: Mapping[str, Array]) -> Any:
+        """Count the fixed entries, but for those that only pin down the basis of the states.
+
+        `free_parameter_count` has left out the changes of basis already.
+        """
+
+        def pinned(model: StateSpace, masks: Mapping[str, Array]) -> Array:
+            """Count the changes of one model's basis that its masks forbid."""
+            identity = jnp.eye(len(model.transition), dtype=model.transition.dtype)
+
+            def change_along(turn: Array) -> dict[str, Array]:
+                """Return the change of each field as the basis leaves the identity by `turn`."""
+                return values_of(jax.jvp(model._in_basis, (identity, identity), (turn, -turn))[1])
+
+            turns = jnp.eye(identity.size, dtype=identity.dtype).reshape(-1, *identity.shape)
+            return broken_symmetries(jax.vmap(change_along)(turns), masks)
+
+        return super().fixed_parameter_count(masks) - jax.vmap(pinned)(self, masks).sum()
+
+    def _in_basis(self, to_basis: Array, from_basis: Array) -> "StateSpace":
+        """Return the same model, whose states are `to_basis @ z`. `from_basis` is its inverse."""
+        first, later = (
+            matmul(matmul(to_basis, covariance), to_basis.T)
+            for covariance in (self.initial_covariance, self.transition_covariance)
+        )
+        return self.with_parameters(
+            {
+                "initial_mean": matmul(to_basis, self.initial_mean),
+                "initial_covariance": first,
+                "transition": matmul(matmul(to_basis, self.transition), from_basis),
+                "transition_covariance": later,
+                "loadings": matmul(self.loadings, from_basis),
+            }
+        )
+
     def data_support(self) -> Support:
         """Describe the data for `data/` to read and check: real series of `d` columns."""
         return Support.of_series(REALS, self.mean.shape[-1])
@@ -290,23 +328,7 @@ class StateSpace(
             return self
         ours, theirs = observability(self), observability(reference)
         to_basis = ridge_regression(matmul(theirs.T, theirs), matmul(theirs.T, ours), 1e-6)
-        from_basis = jnp.linalg.inv(to_basis)
-        first, later = (
-            matmul(matmul(to_basis, covariance), to_basis.T)
-            for covariance in (self.initial_covariance, self.transition_covariance)
-        )
-        return StateSpace(
-            initial_mean=matmul(to_basis, self.initial_mean),
-            initial_covariance=first,
-            transition=matmul(matmul(to_basis, self.transition), from_basis),
-            transition_covariance=later,
-            loadings=matmul(self.loadings, from_basis),
-            mean=self.mean,
-            noise=self.noise,
-            initial_rule=self.initial_rule,
-            prior=self.prior,
-            prior_rows=self.prior_rows,
-        )
+        return self._in_basis(to_basis, inverse(to_basis))
 
     def mean_vector(self) -> Array:
         """Refuse the verbs `mean` and `covariance`, since no one answer holds for all positions."""

@@ -47,6 +47,7 @@ from jaxprob.numerics.functions.logspace import safe_log
 from jaxprob.numerics.functions.tails import Tails
 from jaxprob.numerics.profiles import profile_features
 from jaxprob.protocol.blocks import Block, Columns, Sample
+from jaxprob.protocol.capabilities import Restrictable
 from jaxprob.protocol.e_step import COMPLETE, SOFT, EStep, Form, Hard, Sampler
 from jaxprob.protocol.family import Family
 from jaxprob.protocol.labelling import NamedArray, Place
@@ -65,6 +66,7 @@ class Probabilities(Domain):
     """The domain from 0 to 1, with both ends. `models/tables/zero_inflated.py` uses it too."""
 
     rule = "between 0 and 1"
+    is_unbounded = False
 
     def excludes(self, values: Any) -> Any:
         """Flag the `values` that lie outside the domain.
@@ -102,7 +104,7 @@ class Probabilities(Domain):
 
 
 @pytree
-class Bernoulli(Model):
+class Bernoulli(Model, Restrictable):
     """Independent zeros and ones.
 
     Attributes:

@@ -40,6 +40,7 @@ from jaxprob.numerics.constraints.requirements import require
 from jaxprob.numerics.functions.logspace import safe_log
 from jaxprob.numerics.functions.tails import Tails
 from jaxprob.protocol.blocks import Columns, Sample
+from jaxprob.protocol.capabilities import Restrictable
 from jaxprob.protocol.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.protocol.labelling import NamedArray, Place
 from jaxprob.protocol.model import Model
@@ -52,7 +53,7 @@ from jaxprob.runtime.errors import level_counts
 
 
 @pytree
-class Categorical(Model):
+class Categorical(Model, Restrictable):
     """Independent columns that hold the levels 0, 1, 2 and so on.
 
     Attributes:
@@ -229,17 +230,29 @@ class _Levels(Distributions):
         """Count the free parameters, as BIC needs: one fewer than its levels for each column."""
         return int((self.model._is_level.sum(-1) - 1).sum())
 
+    def fixed_count(self, values: Array, mask: Array) -> Array:
+        """Count the fixed probabilities of real levels, but for the last of a column."""
+        is_level = self.model._is_level
+        return (mask & is_level).sum() - (mask | ~is_level).all(-1).sum()
+
 
 class _LevelLogits(Logits):
-    """The domain of logits. Those past a column's last level are ignored, and are not counted."""
+    """The domain of a `Categorical`'s logits, in which those past a column's last level are idle."""
 
     def __init__(self, model: Categorical) -> None:
-        """Borrow `free_count` from the domain of the `model`'s probabilities.
+        self.model = model
 
-        The method counts the free parameters for BIC: one fewer than its levels for each column, so
-        that the padding is left out.
-        """
-        self.free_count = _Levels(model).free_count  # type: ignore[method-assign]
+    def free_count(self, values: Array) -> int:
+        """Count one fewer than its levels for each column, as for the probabilities."""
+        return _Levels(self.model).free_count(values)
+
+    def linked(self, name: str, values: Any, mask: Any) -> Any:
+        """Leave the padding out of the user's `mask`, since those logits mean nothing."""
+        return super().linked(name, values, mask) & self.model._is_level
+
+    def fixed_count(self, values: Array, mask: Array) -> Array:
+        """Count the fixed logits as any are counted, but only those of real levels."""
+        return super().fixed_count(values, mask & self.model._is_level)
 
 
 class categorical(LevelFamily[Categorical]):

@@ -19,7 +19,7 @@ The family `joint_table` has the options `levels` and `pseudocount`. It chooses 
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -38,11 +38,13 @@ from jaxprob.numerics.constraints.requirements import require, require_distribut
 from jaxprob.numerics.functions.logspace import normalize, ratio, safe_log
 from jaxprob.numerics.precision import largest_exact_integer, working_dtype
 from jaxprob.protocol.blocks import Block, Columns, Sample
+from jaxprob.protocol.capabilities import Restrictable
 from jaxprob.protocol.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.protocol.labelling import NamedArray, Place
 from jaxprob.protocol.model import Model, as_stack
 from jaxprob.protocol.parameters.declared import Declared, excess_of, refined
 from jaxprob.protocol.parameters.fields import constant, parameter, static, strength
+from jaxprob.protocol.parameters.parametric import Masks
 from jaxprob.protocol.parameters.pytree import pytree, unstack
 from jaxprob.protocol.results.fit import Diagnostics
 from jaxprob.protocol.support import Support
@@ -57,7 +59,7 @@ _SMALL_TABLE = 4096
 
 
 @pytree
-class JointTable(Model):
+class JointTable(Model, Restrictable):
     """One probability for each whole row. Rows that are not listed share one.
 
     Probabilities are kept as logarithms, since those of wide rows underflow.
@@ -254,6 +256,34 @@ class JointTable(Model):
         table = Table(rows, listed.reshape(rows.shape[:2]), unlisted.ravel(), self._sizes)
         stacked = self._with_table(table.normalized(table))
         return jax.tree.map(lambda new, old: new.reshape(old.shape), stacked, self)
+
+    def with_fixed_entries(self, source: "JointTable", masks: Masks) -> "JointTable":
+        """Put back the fixed probabilities of `source`, and have the others share what is left.
+
+        The listed rows and the unlisted ones form one distribution, although they are two fields.
+        """
+        is_listed = jnp.broadcast_to(masks.get("log_probs", False), self.log_probs.shape)
+        is_unlisted = jnp.broadcast_to(masks.get("log_unlisted", False), self.log_unlisted.shape)
+        is_fixed = jnp.concatenate([is_listed, is_unlisted[..., None]], -1)
+        left, taken = (jnp.where(is_fixed, 0, each._masses(jnp)).sum(-1) for each in (source, self))
+        shift = safe_log(ratio(left, taken, 1.0))
+        return self.with_parameters(
+            {
+                "log_probs": jnp.where(
+                    is_listed, source.log_probs, self.log_probs + shift[..., None]
+                ),
+                "log_unlisted": jnp.where(
+                    is_unlisted, source.log_unlisted, self.log_unlisted + shift
+                ),
+            }
+        )
+
+    def fixed_parameter_count(self, masks: Mapping[str, Array]) -> Array:
+        """Count the cells whose probability is fixed, but for the last one of a table."""
+        cells, is_used = float(math.prod(self._sizes)), self.rows[..., 0] >= 0
+        listed = (masks.get("log_probs", False) & is_used).sum(-1)
+        unlisted = masks.get("log_unlisted", False) * (cells - is_used.sum(-1))
+        return jnp.minimum(listed + unlisted, cells - 1).sum()
 
     def free_parameter_count(self) -> float:
         """Count `cells - 1` for each table of the stack, for BIC; inf from `2**100` cells up."""

@@ -50,6 +50,7 @@ from jaxprob.numerics.functions.tails import Tails
 from jaxprob.numerics.profiles import profile_features
 from jaxprob.numerics.random.draws import poisson_offsets
 from jaxprob.protocol.blocks import Block, Columns, Sample
+from jaxprob.protocol.capabilities import Restrictable
 from jaxprob.protocol.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.protocol.family import Family
 from jaxprob.protocol.labelling import NamedArray, Place
@@ -68,7 +69,7 @@ _START_SMOOTHING = 0.1
 
 
 @pytree
-class Multinomial(Model):
+class Multinomial(Model, Restrictable):
     """Counts that share out a row's total. A row with missing entries has that of the others.
 
     Attributes:

@@ -54,6 +54,7 @@ from jaxprob.numerics.functions.tails import Tails
 from jaxprob.numerics.profiles import profile_features
 from jaxprob.numerics.random.draws import poisson_offsets
 from jaxprob.protocol.blocks import Block, Columns, Sample
+from jaxprob.protocol.capabilities import Restrictable
 from jaxprob.protocol.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.protocol.family import Family
 from jaxprob.protocol.model import Model
@@ -90,7 +91,7 @@ class _Rates(NonNegative):
 
 
 @pytree
-class Poisson(Model):
+class Poisson(Model, Restrictable):
     """Independent Poisson counts.
 
     Attributes:

@@ -20,7 +20,7 @@ errors. `add` applies a `change` that acceleration of EM proposes.
 `anchor`. The verbs of uncertainty use it so that `rotate` orders and signs all refits alike.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -37,6 +37,7 @@ from jaxprob.numerics.constraints.bijectors import Free
 from jaxprob.numerics.constraints.changes import add_to_positive
 from jaxprob.numerics.constraints.domains import Domain, Variances
 from jaxprob.numerics.constraints.floors import SUM_ROUNDING, rounding_of, variance_floor
+from jaxprob.numerics.constraints.masks import broken_symmetries, mean_of_copies
 from jaxprob.numerics.functions.logspace import has_vanished, ratio
 from jaxprob.numerics.functions.tails import Tails
 from jaxprob.protocol.blocks import Block, Columns, Sample
@@ -118,6 +119,23 @@ class FactorAnalyzer(ShrinkingModel, Alignable, Anchorable, HasFactors):
         """
         fields = [field for field in super().declared_fields() if field.name != "anchor"]
         return refined(fields, noise=_Noise(self))
+
+    def fixed_parameter_count(self, masks: Mapping[str, Array]) -> Any:
+        """Count the fixed entries, but for the loadings that only pin down a rotation.
+
+        The count of free parameters has left the rotations out already. A pair of factors turns as
+        each gains a little of the other's loadings, with opposite signs.
+        """
+        rank = self.loadings.shape[1]
+        one, other = np.triu_indices(rank, 1)
+        turns = np.zeros((len(one), rank, rank), self.loadings.dtype)
+        turns[range(len(one)), one, other], turns[range(len(one)), other, one] = 1, -1
+
+        def pinned(loadings: Array, masks: Mapping[str, Array]) -> Array:
+            """Count the rotations of one component's `loadings` that its masks forbid."""
+            return broken_symmetries({"loadings": matmul(turns, loadings[None])}, masks)
+
+        return super().fixed_parameter_count(masks) - jax.vmap(pinned)(self.loadings, masks).sum()
 
     def data_support(self) -> Support:
         """Describe the data that the model takes: a table of real numbers, as wide as the mean."""
@@ -375,6 +393,10 @@ class _Noise(Variances):
     def free_count(self, values: Array) -> int:
         """Count the distinct variances: a tie leaves one component, and isotropy one column."""
         return super().free_count(self._distinct(values))
+
+    def tie(self, values: Any) -> Any:
+        """Return the mean noise over tied components, and over the columns if it is isotropic."""
+        return mean_of_copies(super().tie(values), [-1] * self.model.isotropic)
 
 
 @pytree

@@ -22,6 +22,7 @@ These domains hold a model's own arrays, so they are built for each model, in it
 """
 
 import functools
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -33,6 +34,7 @@ from jaxprob.numerics.constraints.bijectors import Free, move_vectors
 from jaxprob.numerics.constraints.domains import Covariances, Domain, Variances
 from jaxprob.numerics.constraints.floors import variance_floor
 from jaxprob.protocol.parameters.declared import Axes
+from jaxprob.runtime.tracing import certainly
 
 
 def normal_domains(
@@ -123,6 +125,8 @@ class _Structured(Domain):
     `plain` is the domain of the same covariances without that constraint.
     """
 
+    is_unbounded = False
+
     def __init__(self, plain: Domain, structure: Structure, mean: Array) -> None:
         """Keep the domain `plain`, the `structure`, and the model's `mean` `(..., d)`."""
         self.plain, self.structure, self.mean = plain, structure, mean
@@ -146,8 +150,35 @@ class _Structured(Domain):
         mean.
         """
         # A straight line leaves the structure, and could score better than any model in it.
-        equal, floor = jnp.ones_like(self.mean[:, 0]), variance_floor(self.mean**2)
-        return self.structure.nearest(self.plain.add(values, change), equal, values, floor)[0]
+        return self._nearest(self.plain.add(values, change), values)
+
+    def _nearest(self, targets: Array, current: Array) -> Array:
+        """Return the covariances of this structure that are nearest to `targets`, from `current`.
+
+        Both may have any leading axes, which are those of the mean.
+        """
+        mean = jnp.reshape(self.mean, (-1, self.mean.shape[-1]))
+        shape = (len(mean), *current.shape[self.mean.ndim - 1 :])
+        targets, stacked = jnp.reshape(targets, shape), jnp.reshape(current, shape)
+        equal, floor = jnp.ones_like(mean[:, 0]), variance_floor(mean**2)
+        return self.structure.nearest(targets, equal, stacked, floor)[0].reshape(current.shape)
+
+    def tie(self, values: Any) -> Array:
+        """Return the covariances of this structure that are nearest to `values`."""
+        return self._nearest(values, values)
+
+    def linked(self, name: str, values: Any, mask: Any) -> Any:
+        """Return a mask of all the covariances, or raise if the user's `mask` leaves some out."""
+        if not certainly(mask.all()):
+            raise ValueError(
+                f"the entries of {name} share a volume, a shape or an orientation, so they can be "
+                f"fixed only all together: pass fixed=[{name!r}], or use a plain covariance"
+            )
+        return self.plain.linked(name, values, mask)
+
+    def fixed_count(self, values: Array, mask: Array) -> int:
+        """Count all the parameters of the structure, since it can only be fixed as a whole."""
+        return self.free_count(values)
 
     def standardize(self, values: Array, change: Array) -> Array:
         """Measure `change` as the `plain` domain does, with no regard to the structure."""

@@ -30,16 +30,19 @@ from jaxprob.models.tables.gaussian.covariance import Ellipsoids
 from jaxprob.models.tables.gaussian.domains import normal_domains
 from jaxprob.models.tables.gaussian.prior import ShrinkingModel, by_column, prior_domain, prior_of
 from jaxprob.models.tables.gaussian.quadratic import Moments, QuadraticForm
+from jaxprob.models.tables.gaussian.restricted import restricted_moments
 from jaxprob.models.tables.gaussian.structures import ITERATED, Structure
 from jaxprob.numerics.algebra.linalg import diagonal, matmul, precision_cholesky
 from jaxprob.numerics.functions.special import LOG_TWO_PI
 from jaxprob.numerics.functions.tails import Tails
 from jaxprob.protocol.blocks import Block, Columns
+from jaxprob.protocol.capabilities import Restrictable
 from jaxprob.protocol.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.protocol.labelling import NamedArray, Place
 from jaxprob.protocol.model import as_stack, plus_offset
 from jaxprob.protocol.parameters.declared import Declared, refined
 from jaxprob.protocol.parameters.fields import constant, parameter, static
+from jaxprob.protocol.parameters.parametric import Masks
 from jaxprob.protocol.parameters.pytree import pytree, stack, unstack
 from jaxprob.protocol.results.fit import Diagnostics
 from jaxprob.protocol.support import MEASUREMENTS, Support
@@ -51,7 +54,7 @@ from jaxprob.runtime.programs import program
 
 
 @pytree
-class Gaussian(ShrinkingModel):
+class Gaussian(ShrinkingModel, Restrictable):
     """A normal distribution.
 
     Attributes:
@@ -161,6 +164,16 @@ class Gaussian(ShrinkingModel):
             statistics = prior.added_to(statistics)
         ellipsoids, diagnostics = self._ellipsoids.m_step(statistics, self.tied, self._structure)
         return self.with_ellipsoids(*ellipsoids), diagnostics
+
+    def has_exact_m_step(self, masks: Masks) -> bool:
+        """Return whether no covariance matrix is only partly fixed, which has no closed form."""
+        mask = masks.get("covariance", True)
+        return self.covariance.ndim <= self.mean.ndim or mask is True or mask.shape[-2:] == (1, 1)
+
+    def restricted_statistics(self, statistics: Moments, masks: Masks) -> Moments:
+        """Return moments whose M-step keeps the fixed entries, and fits the others given those."""
+        fixed = masks.get("mean", False), masks.get("covariance", False)
+        return restricted_moments(self._ellipsoids, statistics, *fixed)
 
     @property
     def shrinkable_covariance(self) -> Array:

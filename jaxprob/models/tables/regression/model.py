@@ -480,3 +480,7 @@ class _Effects(Domain):
     def free_count(self, values: Array) -> int:
         """Count the entries that are not fixed, for criteria such as BIC. Only shapes are read."""
         return np.broadcast_to(False, values.shape)[self._free(values)].size
+
+    def fixed_count(self, values: Array, mask: Array) -> Array:
+        """Count the entries under `mask` that were not fixed already."""
+        return mask[self._free(values)].sum()

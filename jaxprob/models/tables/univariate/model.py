@@ -199,7 +199,7 @@ class Univariate(Model, Alignable):
         The M-step and the base class's moves build their results by this. The default would not
         serve, because the parameters are entries of one dict, and not fields.
         """
-        return Univariate(parameters, self.family)
+        return Univariate(self.parameters | parameters, self.family)
 
     def data_support(self) -> Support:
         """Describe the data that it takes: `d` columns of the values that the family allows."""

@@ -39,7 +39,7 @@ from jaxprob.numerics.algebra.linalg import matmul
 from jaxprob.numerics.algebra.matching import cheapest_pairing
 from jaxprob.numerics.functions.logspace import ratio
 from jaxprob.protocol.blocks import Sample, Values, covariates_of
-from jaxprob.protocol.capabilities import Alignable, aligned
+from jaxprob.protocol.capabilities import Alignable, Restrictable, aligned
 from jaxprob.protocol.e_step import COMPLETE, INCOMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.protocol.labelling import NamedArray, Place
 from jaxprob.protocol.model import Model, plus_offset
@@ -52,7 +52,7 @@ EMPTY_WEIGHT = 1e-8
 """A component with less than this share of the weight is reported as empty."""
 
 
-class MixtureBase(KeepsImaginaryRows, Alignable):
+class MixtureBase(KeepsImaginaryRows, Alignable, Restrictable):
     """The base of every mixture.
 
     A subclass declares the fields of its `_prior`, then `components`, and for noise `low` and

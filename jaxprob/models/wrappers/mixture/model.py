@@ -41,6 +41,7 @@ from jaxprob.protocol.parameters.fields import (
     probabilities,
     submodel,
 )
+from jaxprob.protocol.parameters.parametric import Masks
 from jaxprob.protocol.parameters.pytree import pytree
 from jaxprob.protocol.row_e_step import mean_points
 
@@ -201,6 +202,10 @@ class GatedMixture(MixtureBase, LinearInCovariates):
         """
         log_odds = LogOdds(self._prior)
         return refined(super().declared_fields(), intercept=log_odds, coefficients=log_odds)
+
+    def has_exact_m_step(self, masks: Masks) -> bool:
+        """Return whether nothing is fixed in the gate, whose Newton step moves all its entries."""
+        return not masks
 
     def in_covariate_basis(self, basis: Basis, undo: bool) -> Self:
         """Convert the gate to the whitened covariates of `basis`, or with `undo` to the user's own.
