@@ -50,6 +50,7 @@ from .protocol.results.fit import Fit, Statistics, Status
 from .runtime.errors import ConvergenceWarning, DataWarning, DegenerateFitWarning
 from .storage import load, save
 from .summaries.summary import Summary, summary
+from .verbs.alignment import align
 from .verbs.columns import condition, marginal
 from .verbs.imputation import impute
 from .verbs.jacobian import log_jacobian
@@ -116,6 +117,7 @@ __all__ = [
     "Univariate",
     "ZeroInflated",
     "aic",
+    "align",
     "amari_distance",
     "autoregression",
     "bernoulli",

@@ -66,9 +66,9 @@ class Provenance(NamedTuple):
         """Return `fit` with these names of columns on its model, and with its `made_with`.
 
         Covariates are left out if the model reads none. The status gains `OVERPARAMETERIZED` if the
-        model has more classes than its levels can identify, and no labels, covariates or fixed entries help.
-        The `_plain_model` is the model without any prior that the search kept, which the `Fit`
-        holds apart.
+        model has more classes than its levels can identify, and no labels, covariates or fixed
+        entries help. The `_plain_model` is the model without any prior that the search kept, which
+        the `Fit` holds apart.
         """
         takes_covariates = fit._plain_model.covariate_support() is not None
         extras = tuple(name for name in self.made_with if takes_covariates or name != "covariates")

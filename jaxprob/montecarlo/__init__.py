@@ -1,5 +1,6 @@
 """Random draws, and estimates made from them."""
 
+from jaxprob.montecarlo.acceptance import rejection
 from jaxprob.montecarlo.expectation import Estimate, estimate
 from jaxprob.montecarlo.indices import AliasTable, CdfTable, alias_table, cdf_table, discrete
 from jaxprob.montecarlo.inversion import invert, normal_quantile
@@ -20,4 +21,5 @@ __all__ = [
     "invert",
     "normal_quantile",
     "quantile",
+    "rejection",
 ]

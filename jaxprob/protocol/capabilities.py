@@ -113,7 +113,8 @@ class TakesPrior(ABC):
 class Alignable(ABC):
     """A model in which something is arbitrary, such as the order of components or a rotation.
 
-    The bootstrap aligns each refit with the first fit, so that their parameters can be compared.
+    The verb `align` settles that as a reference has it, so that their parameters can be compared.
+    The bootstrap does the same for each refit.
 
     >>> isinstance(jp.Mixture([1.0], jp.Poisson([[2.0]])), jp.protocol.Alignable)
     True
@@ -134,10 +135,11 @@ def aligned(model: _Model, reference: _Model, sample: Sample | None) -> _Model:
     """Return `model` aligned with `reference` if it is `Alignable`, and otherwise as it is.
 
     Aligning makes what is arbitrary, such as the order of components, match the reference. The rows
-    of any `sample` show which components correspond.
+    of any `sample` show which components correspond. A reference in which nothing is arbitrary has
+    nothing to match.
     """
-    if isinstance(model, Alignable):
-        return model.aligned_with(reference, sample)  # type: ignore[arg-type]
+    if isinstance(model, Alignable) and isinstance(reference, Alignable):
+        return model.aligned_with(reference, sample)
     return model
 
 
@@ -158,7 +160,7 @@ class Restrictable:
     """
 
     def has_exact_m_step(self, masks: Mapping[str, Any]) -> bool:
-        """Return whether the M-step serves these `masks`. Only their names and shapes may be read."""
+        """Return whether the M-step serves these `masks`. Read only their names and shapes."""
         return True
 
     def restricted_statistics(self, statistics: Any, masks: Mapping[str, Any]) -> Any:

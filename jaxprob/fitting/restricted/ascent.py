@@ -10,44 +10,45 @@ The objective is the log-likelihood with any prior, and its gradient is taken fo
 weight. A move is measured in the standard errors of one row. In those units, the first step is
 about that of EM, and the *radius* bounds the length of any step.
 
-Some fields have no maximum to climb to. A series' whitening only describes the data, and a first
-state under the rule `initial=None` is widened on purpose. Those *measured* fields take the values
-that the model's own M-step gives them, at the start and again near the end.
+The *measured* fields (`measured.py`) are not climbed. They take the values that the model's own
+M-step gives them, at the start and again near the end.
 """
 
 from functools import partial
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.flatten_util import ravel_pytree
 from jax.tree_util import Partial
 
-from jaxprob.data.containers.row_programs import reduces_rows
 from jaxprob.data.containers.rows import Rows
 from jaxprob.data.containers.stream import Data
 from jaxprob.fitting.loop.em import maximise
 from jaxprob.fitting.loop.passes import expect
 from jaxprob.fitting.options import Settings, Tolerance
-from jaxprob.fitting.restricted.coordinates import (
-    Restricted,
-    free_shapes,
-    models_by_prefix,
-    restricted,
+from jaxprob.fitting.restricted.coordinates import Restricted
+from jaxprob.fitting.restricted.gradients import (
+    climber,
+    likelihood_gradient,
+    prior_gradient,
+    row_information,
+)
+from jaxprob.fitting.restricted.measured import (
+    measured_paths,
+    measurements,
+    remeasured,
+    widened_paths,
 )
 from jaxprob.numerics.algebra.linalg import matmul
-from jaxprob.numerics.constraints.domains import Derived, Fixed
-from jaxprob.numerics.execution.blocks import block_size
+from jaxprob.numerics.constraints.domains import Fixed
 from jaxprob.numerics.execution.branching import choose
 from jaxprob.numerics.optimization.lbfgs import Curvature
 from jaxprob.numerics.precision import working_dtype
-from jaxprob.protocol.blocks import Basis, Block
-from jaxprob.protocol.capabilities import HasFirstState
-from jaxprob.protocol.e_step import SOFT, Form, Hard
+from jaxprob.protocol.blocks import Basis
+from jaxprob.protocol.e_step import SOFT, Hard
 from jaxprob.protocol.model import M, Model
-from jaxprob.protocol.parameters.pytree import stack
+from jaxprob.protocol.parameters.free import free_size, moved
 from jaxprob.protocol.parameters.restriction import Restriction, array_fields, with_arrays
 from jaxprob.protocol.results.fit import Diagnostics, Fit, Statistics, Status
 from jaxprob.protocol.results.solver import Solver, Step
@@ -61,17 +62,14 @@ _PAIRS = 32
 _FIRST_MEASUREMENTS = 3
 # They are measured again this many times, whenever the climb has all but ended.
 _LATER_MEASUREMENTS = 2
-# The scale of each free parameter is estimated from this many random changes.
-_PROBES = 16
-# No parameter's information counts as less than this, so that a probability near 0 cannot leap.
-_LEAST_INFORMATION = 1e-6
 # The radius grows by this factor after a kept trial that it held back.
 _GROWTH = 3.0
 # After a dropped trial, the radius is this share of that trial's length.
 _SHRINKAGE = 0.25
 # No free parameter moves further than this in one step, unless the radius is larger.
 _LONGEST_MOVE = 2.0
-# L-BFGS may not have met the flattest direction yet, so its estimate of the gain left is multiplied.
+# L-BFGS may not have met the flattest direction yet, so its estimate of the gain left is
+# multiplied.
 _CAUTION = 16.0
 # A change in the objective below this many machine epsilons of it may be rounding.
 _ROUNDING = 4.0
@@ -125,7 +123,7 @@ def ascent_solver(
         """Tie what the start leaves untied, and measure the fields that are not climbed."""
 
         def measure(_: Any, model: Model) -> Model:
-            return _remeasured(model, fixed, data.sum(partial(expect, model))[0])
+            return remeasured(model, fixed, data.sum(partial(expect, model))[0])
 
         count = _FIRST_MEASUREMENTS if measured_paths(start, fixed) else 0
         model = _tied(start, fixed)
@@ -143,99 +141,6 @@ def ascent_solver(
     return Solver(init=init, step=step, finalise=finalise, is_small=data.is_small)
 
 
-def measured_paths(model: Model, fixed: Restriction) -> list[str]:
-    """Return the paths of the fields that follow the M-step, and not the gradient."""
-    fields = array_fields(model).items()
-    derived = [path for path, field in fields if isinstance(field.domain, Derived)]
-    return [*derived, *widened_paths(model, fixed)]
-
-
-def widened_paths(model: Model, fixed: Restriction) -> list[str]:
-    """Return the paths of the first states that fitting widens, but for those that are fixed."""
-    return [
-        prefix + name
-        for prefix, inner in models_by_prefix(model)
-        if isinstance(inner, HasFirstState) and inner.initial_rule is None
-        for name in inner.first_state_fields()
-        if prefix + name not in fixed.whole
-    ]
-
-
-def climber(model: Model, fixed: Restriction, basis: Basis | None) -> Restricted:
-    """Return `model` with free parameters for what is climbed: neither fixed nor measured."""
-    return restricted(model, fixed.with_whole(widened_paths(model, fixed)), basis)
-
-
-def free_vector(model: Restricted) -> tuple[Array, Any]:
-    """Return zeros `(size,)` for all the free parameters, and the function that names them."""
-    shapes = free_shapes(model).items()
-    zeros, unravel = ravel_pytree(
-        {name: jnp.zeros(shape, working_dtype()) for name, shape in shapes}
-    )
-    return zeros.astype(working_dtype()), unravel
-
-
-def moved(model: Restricted, vector: Array) -> Restricted:
-    """Return `model` moved by the `vector` `(size,)` of all its free parameters."""
-    named = free_vector(model)[1](vector)
-    return model.moved_by_free(lambda name, _: named[name])
-
-
-@reduces_rows
-def likelihood_gradient(model: Restricted, vector: Any, rows: Rows, hard: Hard) -> Array:
-    """Return the gradient `(size,)` of the log-likelihood of `rows`, at the free `vector`.
-
-    Each block is differentiated by itself, so the memory does not grow with the rows.
-    """
-    form = Form(rows.may_have_missing, whitened=rows.basis is not None)
-
-    def of_block(block: Block) -> Array:
-        """Return the gradient of one block's weighted total."""
-
-        def total(vector: Array) -> Array:
-            scores = moved(model, vector).lone_e_step(form, hard).infer(block)[0][0]
-            return (block.weights * jnp.where(block.weights > 0, scores, 0)).sum()
-
-        return jax.grad(total)(vector)
-
-    cost = 4 * model.lone_e_step(form, hard).cost(rows.width)
-    return rows.total(of_block, block_size(cost), form.missing)
-
-
-def prior_gradient(model: Restricted, vector: Array) -> Array:
-    """Return the gradient `(size,)` of the model's own priors, at the free `vector`."""
-
-    def prior(vector: Array) -> Array:
-        return jnp.asarray(stack(moved(model, vector)).prior_log_density(), vector.dtype)
-
-    return jax.grad(prior)(vector)
-
-
-def row_information(model: Restricted) -> Array:
-    """Return `(size,)`: about how much one row with nothing hidden tells of each free parameter.
-
-    That is the squared length of a unit move in standard errors. It is estimated for all the
-    parameters at once, by pulling random signs back through that linear map. The restriction is
-    ignored, so that an idle parameter keeps an ordinary scale.
-    """
-    (zeros, unravel), inner = free_vector(model), model.model
-
-    def unrestricted(vector: Array) -> Model:
-        """Return the inner model as a stack, moved with no regard to its fixed entries."""
-        named = unravel(vector)
-        return stack(inner.moved_by_free(lambda name, shape: named.get(name, jnp.zeros(shape))))
-
-    def standardized(vector: Array) -> Array:
-        """Return the change that `vector` makes, to first order, in standard errors."""
-        change = jax.jvp(unrestricted, (zeros,), (vector,))[1]
-        return ravel_pytree(stack(inner).standardized_change(change))[0]
-
-    flat, pull_back = jax.vjp(standardized, zeros)
-    signs = jax.random.rademacher(jax.random.key(0), (_PROBES, len(flat)), flat.dtype)
-    information = (jax.vmap(pull_back)(signs)[0] ** 2).mean(0)
-    return jnp.where(jnp.isfinite(information), jnp.maximum(information, _LEAST_INFORMATION), 1)
-
-
 @light_program
 def _tied(model: M, fixed: Restriction) -> M:
     """Return `model` with its tied entries equal. Free parameters keep a tie, but make none."""
@@ -248,26 +153,12 @@ def _tied(model: M, fixed: Restriction) -> M:
     return fixed.overwritten(with_arrays(model, tied), model)
 
 
-def measurements(following: Model, model: Model, fixed: Restriction) -> dict[str, Array]:
-    """Return the measured fields of `following`, which is an M-step from `model`, by their paths.
-
-    Any fixed entries among them are restored first.
-    """
-    fields = array_fields(fixed.restored(following, model))
-    return {path: fields[path].values for path in measured_paths(model, fixed)}
-
-
-@light_program
-def _remeasured(model: M, fixed: Restriction, statistics: Statistics) -> M:
-    """Return `model` with its measured fields as the M-step from `statistics` gives them."""
-    return with_arrays(model, measurements(maximise(model, statistics).following, model, fixed))
-
-
 @light_program
 def _begin(model: Model, fixed: Restriction, basis: Basis | None) -> _Iterate:
     """Return the first iterate, whose trial is `model` and whose memory is blank."""
     trial = climber(model, fixed, basis)
-    zeros, zero, none = free_vector(trial)[0], jnp.zeros((), working_dtype()), jnp.int32(0)
+    zeros = jnp.zeros(free_size(trial), working_dtype())
+    zero, none = jnp.zeros((), zeros.dtype), jnp.int32(0)
     measured = measurements(model, model, fixed)
     best = _Point(
         model=trial,

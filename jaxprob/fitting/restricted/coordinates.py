@@ -36,6 +36,7 @@ from jaxprob.numerics.precision import working_dtype
 from jaxprob.protocol.blocks import Basis
 from jaxprob.protocol.capabilities import Adjusted, LinearInCovariates, WhitensLags
 from jaxprob.protocol.model import Model, map_models
+from jaxprob.protocol.parameters.free import free_shapes
 from jaxprob.protocol.parameters.pytree import pytree
 from jaxprob.protocol.parameters.restriction import Restriction, array_fields, inner_models
 from jaxprob.runtime.programs import program
@@ -113,18 +114,6 @@ def restricted(model: Model, fixed: Restriction, basis: Basis | None) -> Restric
     is_forbidden = jnp.arange(size) < (lengths > 0).sum()
     forbidden = svd(ratio(gradients, lengths))[2] * is_forbidden[:, None]
     return Restricted(model, fixed, identity - matmul(forbidden.T, forbidden))
-
-
-def free_shapes(model: Model) -> dict[str, tuple[int, ...]]:
-    """Return the shape of each array of free parameters that `model` asks for, by its name."""
-    shapes: dict[str, tuple[int, ...]] = {}
-
-    def note(name: str, shape: tuple[int, ...]) -> Array:
-        """Record one request, and answer it with zeros."""
-        return jnp.zeros(shapes.setdefault(name, tuple(shape)), working_dtype())
-
-    jax.eval_shape(lambda abstract: abstract.moved_by_free(note), model)
-    return shapes
 
 
 def models_by_prefix(model: Model, prefix: str = "") -> Iterator[tuple[str, Model]]:

@@ -21,12 +21,19 @@ from jaxprob.data.containers.rows import Rows
 from jaxprob.data.containers.stream import Data
 from jaxprob.fitting.loop.em import maximise
 from jaxprob.fitting.loop.passes import expect
-from jaxprob.fitting.restricted import ascent
 from jaxprob.fitting.restricted.coordinates import Restricted
+from jaxprob.fitting.restricted.gradients import (
+    climber,
+    likelihood_gradient,
+    prior_gradient,
+    row_information,
+)
+from jaxprob.fitting.restricted.measured import measurements, widened_paths
 from jaxprob.numerics.optimization.krylov import least_squares
 from jaxprob.protocol.blocks import Basis
 from jaxprob.protocol.e_step import Hard
 from jaxprob.protocol.model import Model
+from jaxprob.protocol.parameters.free import moved
 from jaxprob.protocol.parameters.restriction import Restriction, array_fields, with_arrays
 from jaxprob.protocol.results.fit import Fit
 from jaxprob.protocol.verb import verb
@@ -58,9 +65,9 @@ def _attach_jvp(hard: Hard, primals: Any, tangents: Any) -> Any:
     """
     fitted, (fixed, basis), rows = _attach(hard, *primals), primals[1], primals[3]
     model, still = fitted[0], without_gradient(fitted[0])
-    wrapper = ascent.climber(still, fixed, basis)
-    scales = jnp.sqrt(ascent.row_information(wrapper))
-    paths = ascent.widened_paths(model, fixed)
+    wrapper = climber(still, fixed, basis)
+    scales = jnp.sqrt(row_information(wrapper))
+    paths = widened_paths(model, fixed)
     sizes = {path: _size(array_fields(still)[path].values) for path in paths}
     zeros, unravel = ravel_pytree((0 * scales, jax.tree.map(jnp.zeros_like, _arrays(still, paths))))
     weight = lax.stop_gradient(maximise(still, expect(still, rows, hard)[0]).weight)
@@ -73,19 +80,17 @@ def _attach_jvp(hard: Hard, primals: Any, tangents: Any) -> Any:
 
     def solution(unknowns: Array, model: Model) -> Model:
         """Return the model that the `unknowns` lead to from `model`."""
-        return ascent.moved(*base_and_move(unknowns, model)).model
+        return moved(*base_and_move(unknowns, model)).model
 
     def conditions(unknowns: Array, model: Model, rows: Rows) -> Array:
         """Return the scaled gradient, and how far each first state lies from its M-step."""
         base, free = base_and_move(unknowns, model)
-        slope = ascent.likelihood_gradient(base, free, rows, hard) + ascent.prior_gradient(
-            base, free
-        )
+        slope = likelihood_gradient(base, free, rows, hard) + prior_gradient(base, free)
         gaps = {}
         if paths:
             now = solution(unknowns, model)
             following = maximise(now, expect(now, rows, hard)[0]).following
-            wanted = ascent.measurements(following, now, fixed)
+            wanted = measurements(following, now, fixed)
             gaps = {
                 path: (wanted[path] - a) / sizes[path] for path, a in _arrays(now, paths).items()
             }
@@ -112,7 +117,7 @@ def _arrays(model: Model, paths: list[str]) -> dict[str, Array]:
 
 
 def _size(values: Array) -> Array:
-    """Return the largest magnitude in `values`, or 1 if they are all zero, as a unit for changes."""
+    """Return the largest magnitude in `values`, or 1 if all are zero, as a unit for changes."""
     largest = abs(values).max()
     return jnp.where(largest > 0, largest, 1)
 

@@ -106,7 +106,7 @@ class WithFixedEntries(Wrapper, Alignable):
     fixed: Restriction
 
     def block_m_step(self, statistics: Any) -> tuple[Self, Diagnostics]:
-        """Take the model's M-step, with each inner one made ready, and restore the fixed entries."""
+        """Take the model's M-step, with its inner models made ready, and restore what is fixed."""
         following, diagnostics = _made_ready(self.model, self.fixed, "").block_m_step(statistics)
         return self._holding(following), diagnostics
 

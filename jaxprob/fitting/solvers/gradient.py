@@ -30,7 +30,7 @@ from jaxprob.fitting.loop.driver import solve
 from jaxprob.fitting.loop.passes import expect
 from jaxprob.fitting.pipeline import fit_data
 from jaxprob.fitting.provenance import Provenance
-from jaxprob.fitting.restricted.coordinates import free_shapes, restricted
+from jaxprob.fitting.restricted.coordinates import restricted
 from jaxprob.fitting.restricted.fit import checked_restriction, restricted_in_users_units
 from jaxprob.fitting.units import in_users_units
 from jaxprob.numerics.powers import power_of_two
@@ -38,6 +38,7 @@ from jaxprob.numerics.precision import working_dtype
 from jaxprob.protocol.blocks import Block
 from jaxprob.protocol.family import Family
 from jaxprob.protocol.model import M, Model
+from jaxprob.protocol.parameters.free import free_shapes
 from jaxprob.protocol.parameters.pytree import stack
 from jaxprob.protocol.parameters.restriction import Restriction
 from jaxprob.protocol.results.fit import Diagnostics, Fit, status_of, warn_about

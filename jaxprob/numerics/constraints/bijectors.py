@@ -62,13 +62,18 @@ def move_vectors(free: Free, name: str, vectors: Array, covariances: Array) -> A
 
 
 def move_covariances(free: Free, name: str, covariances: Array, shared_axes: int = 0) -> Array:
-    """Return `L F F.T L.T`, where `L` is the Cholesky root of `covariances` `(..., d, d)`.
+    """Move `covariances` `(..., d, d)` by their Cholesky roots, so they stay positive definite."""
+    root = move_roots(free, name, cholesky(covariances), shared_axes)
+    return matmul(root, root.mT)
 
-    This is the move of covariances, which stay positive definite for any free parameters. `F` is
-    lower triangular, and its `d (d + 1) / 2` free parameters are packed by rows. A parameter `p`
-    gives the entry `exp(p / 2)` on the diagonal, and `p / sqrt(d)` below it.
+
+def move_roots(free: Free, name: str, roots: Array, shared_axes: int = 0) -> Array:
+    """Return `L F` for the Cholesky `roots` `L` `(..., d, d)`, which is again such a root.
+
+    `F` is lower triangular, and its `d (d + 1) / 2` free parameters are packed by rows. A parameter
+    `p` gives the entry `exp(p / 2)` on the diagonal, and `p / sqrt(d)` below it.
     """
-    *batch, d, _ = covariances.shape
+    *batch, d, _ = roots.shape
     packed = _move(free, name, (*batch, d * (d + 1) // 2), shared_axes)
     row, column = np.indices((d, d))
     entries = packed[..., row * (row + 1) // 2 + np.minimum(row, column)]
@@ -77,5 +82,4 @@ def move_covariances(free: Free, name: str, covariances: Array, shared_axes: int
     )
     # A row's many small moves together change its length about as much as its diagonal does.
     factor = jnp.where(is_diagonal, jnp.exp(entries * is_diagonal / 2), is_lower * entries / d**0.5)
-    root = matmul(cholesky(covariances), factor)
-    return matmul(root, root.mT)
+    return matmul(roots, factor)

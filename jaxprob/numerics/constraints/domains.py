@@ -134,14 +134,14 @@ class Domain:
         return values.size
 
     def tie(self, values: Any) -> Any:
-        """Return the nearest `values` in which entries that must be equal are. Here none must be."""
+        """Return the nearest values in which tied entries are equal. By default none is tied."""
         return values
 
     def linked(self, name: str, values: Any, mask: Any) -> Any:
         """Return the user's `mask` of the field `name`, widened to all the entries that it fixes.
 
-        To fix an entry is also to fix any that is tied to it. `mask` has as many axes as `values`, and
-        broadcasts to their shape. So does the result.
+        To fix an entry is also to fix any that is tied to it. `mask` has as many axes as `values`,
+        and broadcasts to their shape. So does the result.
         """
         return self.tie(namespace_of(mask).broadcast_to(mask, values.shape) * 1.0) > 0
 
@@ -428,7 +428,7 @@ class Distributions(Domain):
         return masks.with_share_left(*map(self._flat, (values, source, mask))).reshape(values.shape)
 
     def fixed_count(self, values: Any, mask: Any) -> Any:
-        """Count the fixed probabilities, but for the last of a distribution, which its sum fixes."""
+        """Count the fixed probabilities, but for a distribution's last, which its sum fixes."""
         return mask.sum() - self._flat(mask).all(-1).sum()
 
 
@@ -577,9 +577,10 @@ class Covariances(Domain):
         return masks.mean_of_copies((values + values.mT) / 2, range(self.shared_axes))
 
     def linked(self, name: str, values: Any, mask: Any) -> Any:
-        """Widen `mask` to mirror images and tied copies. One of whole matrices becomes `(..., 1, 1)`.
+        """Widen `mask` to the mirror images and the tied copies of its entries.
 
-        That shape tells a program, which cannot see the flags, that no matrix is partly fixed.
+        A mask of whole matrices gets the shape `(..., 1, 1)`. That tells a program, which cannot
+        see the flags, that no matrix is partly fixed.
         """
         widened = super().linked(name, values, mask)
         corners = widened[..., :1, :1]

@@ -7,7 +7,7 @@ Each function here that declares one returns a `dataclasses.field`, with some of
     static       it is an option, and no leaf of the pytree
     shown        a function `(owner, held value)` that gives what the attribute reads as
     is_strength  it is a `strength`
-    has_logits   the model's field `logits` may stand in for it
+    stand_in     the name of another field that the model may hold in its place
 
 So a model may *hold* one value, in `vars(model)`, and *show* another as its attribute. `pytree.py`
 reads `static` and `shown`, and `declared.py` reads `domain` and `axes`. Only `parameter` and
@@ -99,26 +99,27 @@ def _as_number(_: object, held: Any) -> Any:
     return float(str(values[0])) if len(values) == 1 else held
 
 
-def probabilities(domain: Domain, *axes: str | int, of_logits: Callable[[Any], Any]) -> Any:
-    """Declare probabilities, in place of which a model may hold its field `logits`.
+def replaceable(domain: Domain, *axes: str | int, by: str, shown_from: Callable[[Any], Any]) -> Any:
+    """Declare parameters in place of which a model may hold the field named `by`.
 
-    `domain` is their constraint, and `axes` names their last axes. If the model is given logits,
-    this field holds `None`, and reads as `of_logits(model)`.
+    Probabilities may thus be given as `logits`, and a covariance as `scale_tril`. `domain` is their
+    constraint, and `axes` names their last axes. If the model is given the other field, this one
+    holds `None`, and reads as `shown_from(model)`.
     """
 
     def shown(model: Any, held: Any) -> Any:
-        """Return the probabilities that are `held`, or else those that the model's logits give."""
-        return of_logits(model) if held is None and model.logits is not None else held
+        """Return the values that are `held`, or else those that the other field gives."""
+        return shown_from(model) if held is None and getattr(model, by) is not None else held
 
-    metadata = {"domain": domain, "axes": axes, "shown": shown, "has_logits": True}
+    metadata = {"domain": domain, "axes": axes, "shown": shown, "stand_in": by}
     return dataclasses.field(default=REQUIRED, metadata=metadata)
 
 
-def logits_of(domain: Domain, *axes: str | int, default: None, kw_only: bool) -> Any:
-    """Declare the field `logits`, which a model may hold in place of its `probabilities`.
+def stand_in(domain: Domain, *axes: str | int, default: None, kw_only: bool) -> Any:
+    """Declare a field that a model may hold in place of a `replaceable` one.
 
-    Logits keep scores exact where the probabilities would round to 0 or 1. `default` and `kw_only`
-    go to `dataclasses.field`. Type checkers need to see them in the call.
+    It keeps scores exact where the other would round, as logits do beside probabilities. `default`
+    and `kw_only` go to `dataclasses.field`. Type checkers need to see them in the call.
     """
     return dataclasses.field(
         default=default, kw_only=kw_only, metadata={"domain": domain, "axes": axes}
@@ -157,20 +158,20 @@ def submodel(*axes: str, default: Any = dataclasses.MISSING) -> Any:
 
 
 def settle_arguments(model: Any) -> None:
-    """Raise if a new model lacks a `REQUIRED` argument, or has both probabilities and logits.
+    """Raise if a new model lacks a `REQUIRED` argument, or has both a field and its stand-in.
 
     `REQUIRED` is the default of an argument that must be given although it follows an optional one.
-    If the model has logits, its field of probabilities is set to `None`, in place.
+    If the model has a stand-in, such as logits, the field that it replaces is set to `None`.
     """
     values, kind = vars(model), type(model).__name__
     for field in dataclasses.fields(model):
-        name, has_logits = field.name, "has_logits" in field.metadata
-        if has_logits and values["logits"] is not None:
+        name, other = field.name, field.metadata.get("stand_in")
+        if other and values[other] is not None:
             if values[name] is not None and values[name] is not REQUIRED:
-                raise TypeError(f"{kind} takes {name} or logits, not both: pass the other as None")
+                raise TypeError(f"{kind} takes {name} or {other}, not both: pass the other as None")
             values[name] = None
         elif values.get(name) is REQUIRED:
-            raise TypeError(f"{kind} needs the argument {name}" + ", or logits" * has_logits)
+            raise TypeError(f"{kind} needs the argument {name}" + f", or {other}" * bool(other))
 
 
 def held(node: Any) -> dict[str, Any]:

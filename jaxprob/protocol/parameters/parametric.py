@@ -26,14 +26,27 @@ from jaxprob.numerics.constraints.bijectors import Free
 from jaxprob.numerics.constraints.domains import Fixed
 from jaxprob.protocol.parameters.declared import Declared, Submodel, check_shapes, declared_fields
 from jaxprob.protocol.parameters.fields import held
+from jaxprob.protocol.parameters.indexing import Batched
 from jaxprob.protocol.row_e_step import defines
 
 Masks = Mapping[str, Any]
 """The flags of the fixed entries of a model's own fields, by name. `True` is a whole field."""
 
 
-class Parametric:
+class Parametric(Batched):
     """The base of `Model`. Each method asks the `Domain` of each field."""
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        """The sizes of the leading axes: `(k,)` for a mixture's components, and `()` for one model.
+
+        A model that has such axes, as one from `vmap` does, can be indexed along them.
+        """
+        first = self.declared_fields()[0]
+        if not isinstance(first.domain, Submodel):
+            return first.batch
+        inner = first.values.batch_shape
+        return inner[: len(inner) - first.domain.leading_axes]
 
     def units(self) -> Mapping[str, Array]:
         """Return about one standard deviation for each `"real"` parameter, by the field's name.
@@ -178,8 +191,9 @@ class Parametric:
     def with_fixed_entries(self, source: Self, masks: Masks) -> Self:
         """Return a valid model that has the fixed entries of `source`, and is otherwise this one.
 
-        Fits with `fixed=` call this after each move. The model may have any leading axes, and leaves
-        any inner models alone. A subclass may override it, if a constraint joins several fields.
+        Fits with `fixed=` call this after each move. The model may have any leading axes, and
+        leaves any inner models alone. A subclass may override it, if a constraint joins several
+        fields.
 
         Args:
             source: a model of the same shapes, which holds the fixed values.

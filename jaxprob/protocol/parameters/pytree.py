@@ -15,9 +15,9 @@ import jax
 from jaxprob.protocol.parameters.fields import (
     constant,
     kept_prior,
-    logits_of,
     parameter,
     shown_as,
+    stand_in,
     static,
     submodel,
 )
@@ -29,7 +29,7 @@ _Tree = TypeVar("_Tree")
 
 @dataclass_transform(
     frozen_default=True,
-    field_specifiers=(constant, kept_prior, logits_of, parameter, shown_as, static, submodel),
+    field_specifiers=(constant, kept_prior, stand_in, parameter, shown_as, static, submodel),
 )
 def pytree(cls: _Class) -> _Class:
     """Make `cls` a frozen dataclass that prints briefly, and register it with JAX.

@@ -27,6 +27,7 @@ import numpy as np
 from jax import Array
 
 from jaxprob.protocol.parameters.fields import shown_as, static
+from jaxprob.protocol.parameters.indexing import Batched
 from jaxprob.protocol.parameters.pytree import pytree
 from jaxprob.protocol.results.kept_prior import is_surely_unused, is_surely_used, with_fields
 from jaxprob.runtime.errors import ConvergenceWarning, DegenerateFitWarning, warn
@@ -216,8 +217,10 @@ def _shown_model(fit: "Fit", model: M) -> M:
 
 
 @pytree
-class Fit(Generic[M]):
+class Fit(Batched, Generic[M]):
     """A fitted model, and how the solver got there.
+
+    From `vmap` it is a batch, whose arrays have leading axes. `fits[i]` is then one of its fits.
 
     Attributes:
         model: the model after the last step.
@@ -291,6 +294,11 @@ class Fit(Generic[M]):
         if not self.kept_prior or is_surely_used(self.kept_prior):
             return like_optimum
         return with_fields(like_optimum, dict.fromkeys(self.kept_prior))
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        """The sizes of the axes that `vmap` has added, which are `()` for one fit."""
+        return np.shape(self.status)
 
     @property
     def on_floor(self) -> Array:

@@ -7,12 +7,11 @@ to them.
 
 `verbs/uncertainty/standard_errors.py` is the caller, and `summaries/summary.py` uses `free_count`.
 
-`model.moved_by_free(free)` calls `free(name, shape)` for each array of free parameters that it
-needs. `Information` holds the totals from which their covariance follows: the gradient, minus the
-Hessian, and the sums of the scores' outer products.
+`moved` (`protocol/parameters/free.py`) applies such a vector. `Information` holds the totals from
+which their covariance follows: the gradient, minus the Hessian, and the sums of the scores' outer
+products.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -23,13 +22,14 @@ from jax import Array, lax
 from jaxprob.data.containers.counts import fractional_weights
 from jaxprob.data.containers.row_programs import reduces_rows
 from jaxprob.data.containers.rows import Rows
-from jaxprob.fitting.restricted.coordinates import free_shapes, restricted
+from jaxprob.fitting.restricted.coordinates import restricted
 from jaxprob.numerics.algebra.linalg import matmul
 from jaxprob.numerics.execution.blocks import block_size
 from jaxprob.numerics.precision import working_dtype
 from jaxprob.protocol.blocks import Block
 from jaxprob.protocol.e_step import SOFT, Form
 from jaxprob.protocol.model import Model
+from jaxprob.protocol.parameters.free import free_size, moved
 from jaxprob.protocol.parameters.pytree import stack
 from jaxprob.protocol.parameters.restriction import Restriction
 from jaxprob.runtime.programs import light_program
@@ -54,7 +54,8 @@ class Information(NamedTuple):
 def free_count(model: Model, fixed: Restriction | None = None) -> int:
     """Return `size`, the number of free parameters, which may include redundant ones.
 
-    Fields that are wholly `fixed` have none. Callers need it to size the vector, and to refuse a model that is too large.
+    Fields that are wholly `fixed` have none. Callers need it to size the vector, and to refuse a
+    model that is too large.
     """
     return len(_row_for_each_free(model, fixed))
 
@@ -67,24 +68,7 @@ def _row_for_each_free(model: Model, fixed: Restriction | None) -> Array:
     the shape of a program's result spares later processes that trace.
     """
     model = model if fixed is None else restricted(model, fixed, None)
-    return jnp.zeros((sum(map(math.prod, free_shapes(model).values())), 0))
-
-
-def moved(model: Model, vector: Array) -> Model:
-    """Return `model` moved by the `vector` `(size,)` of all its free parameters.
-
-    The model asks for them an array at a time, and each request takes the next entries of the
-    vector. The likelihood and the user's quantities are differentiated through this, at a `vector`
-    of zeros.
-    """
-    taken: dict[str, Array] = {}
-
-    def free(name: str, shape: tuple[int, ...]) -> Array:
-        """Give the array called `name` the next entries of `vector`, or those that it has had."""
-        start, size = sum(entry.size for entry in taken.values()), jnp.empty(shape).size
-        return taken.setdefault(name, vector[start : start + size].reshape(shape))
-
-    return model.moved_by_free(free)
+    return jnp.zeros((free_size(model), 0))
 
 
 def along_each(function: Callable[[Array], Any], size: int) -> Any:

@@ -42,6 +42,7 @@ from jaxprob.numerics.functions.logspace import ratio
 from jaxprob.numerics.limits import require_size
 from jaxprob.protocol.blocks import Basis, Block
 from jaxprob.protocol.model import Model
+from jaxprob.protocol.parameters.free import moved
 from jaxprob.protocol.parameters.restriction import Restriction
 from jaxprob.protocol.results.fit import Fit
 from jaxprob.protocol.titles import titled, titles_of
@@ -53,13 +54,7 @@ from jaxprob.runtime.tracing import if_concrete, is_tracing, on_host
 from jaxprob.runtime.types import DataLike
 from jaxprob.verbs.adjustments import anchored, unadjusted
 from jaxprob.verbs.selection.criteria import require_parameters
-from jaxprob.verbs.uncertainty.information import (
-    Information,
-    along_each,
-    free_count,
-    information,
-    moved,
-)
+from jaxprob.verbs.uncertainty.information import Information, along_each, free_count, information
 from jaxprob.verbs.uncertainty.whitened_form import (
     in_whitened_form,
     with_blank_whitening,

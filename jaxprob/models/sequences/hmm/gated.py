@@ -303,7 +303,7 @@ class _Moves(Domain):
         return values.size - values.size // values.shape[-1]
 
     def fixed_count(self, values: Array, mask: Array) -> Array:
-        """Count the entries under `mask`, but for those on the diagonal, which are no parameters."""
+        """Count the entries under `mask`, but for the diagonal, which holds no parameters."""
         return _staying_first(mask)[..., 1:].sum()
 
 

@@ -52,7 +52,7 @@ from jaxprob.protocol.e_step import COMPLETE, SOFT, EStep, Form, Hard, Sampler
 from jaxprob.protocol.family import Family
 from jaxprob.protocol.labelling import NamedArray, Place
 from jaxprob.protocol.model import Model
-from jaxprob.protocol.parameters.fields import logits_of, probabilities, strength
+from jaxprob.protocol.parameters.fields import replaceable, stand_in, strength
 from jaxprob.protocol.parameters.pytree import pytree
 from jaxprob.protocol.results.fit import Diagnostics
 from jaxprob.protocol.support import Support, ValueSet
@@ -119,10 +119,10 @@ class Bernoulli(Model, Restrictable):
     [-100.0]
     """
 
-    probs: Array = probabilities(
-        Probabilities(), "d", of_logits=lambda model: jax.nn.sigmoid(model.logits)
+    probs: Array = replaceable(
+        Probabilities(), "d", by="logits", shown_from=lambda model: jax.nn.sigmoid(model.logits)
     )
-    logits: Any = logits_of(FlagLogits(), "d", default=None, kw_only=True)
+    logits: Any = stand_in(FlagLogits(), "d", default=None, kw_only=True)
     pseudocount: Any = strength()
 
     @property

@@ -45,7 +45,7 @@ from jaxprob.protocol.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.protocol.labelling import NamedArray, Place
 from jaxprob.protocol.model import Model
 from jaxprob.protocol.parameters.declared import Declared, refined
-from jaxprob.protocol.parameters.fields import logits_of, probabilities, static, strength
+from jaxprob.protocol.parameters.fields import replaceable, stand_in, static, strength
 from jaxprob.protocol.parameters.pytree import pytree
 from jaxprob.protocol.results.fit import Diagnostics
 from jaxprob.protocol.support import Support
@@ -67,10 +67,10 @@ class Categorical(Model, Restrictable):
     Array([2, 1], dtype=int32)
     """
 
-    probs: Array = probabilities(
-        Distributions(), "d", "levels", of_logits=lambda model: jnp.exp(model._logs)
+    probs: Array = replaceable(
+        Distributions(), "d", "levels", by="logits", shown_from=lambda model: jnp.exp(model._logs)
     )
-    logits: Any = logits_of(Logits(), "d", "levels", default=None, kw_only=True)
+    logits: Any = stand_in(Logits(), "d", "levels", default=None, kw_only=True)
     levels: tuple[int, ...] | None = static(default=None)
     pseudocount: Any = strength()
 
@@ -237,7 +237,7 @@ class _Levels(Distributions):
 
 
 class _LevelLogits(Logits):
-    """The domain of a `Categorical`'s logits, in which those past a column's last level are idle."""
+    """The domain of a `Categorical`'s logits, where those past a column's last level are idle."""
 
     def __init__(self, model: Categorical) -> None:
         self.model = model

@@ -90,14 +90,18 @@ class FullForm(QuadraticForm):
             second=einsum("kir,kjr->kij", weighted, hidden),
         )
 
+    def roots(self) -> Array:
+        """Return the Cholesky roots `(k, d, d)`, from `factor` and with no second factorisation."""
+        return square_root(self.covariance, self.factor)
+
     def noise(self, key: Array, component: Array) -> Array:
         """Multiply standard normal rows by the Cholesky root of each row's component.
 
-        `square_root` gets the roots from `factor`, with no second factorisation. Wide rows loop
+        Wide rows loop
         over the components, so that no array holds a `(d, d)` matrix for each row.
         """
         k, d = self.mean.shape
-        roots = square_root(self.covariance, self.factor)
+        roots = self.roots()
         normal = jax.random.normal(key, (len(component), d), self.mean.dtype)
         if d <= _NARROW:
             return (roots[component] * normal[:, None]).sum(2)

@@ -18,12 +18,12 @@ M-step and the conditioning. The methods behind the verbs `mean`, `covariance`, 
 `condition` take one component, and so make it a stack of one for that.
 """
 
-import dataclasses
 from collections.abc import Iterator
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxprob.models.tables.gaussian.covariance import Ellipsoids
@@ -32,7 +32,16 @@ from jaxprob.models.tables.gaussian.prior import ShrinkingModel, by_column, prio
 from jaxprob.models.tables.gaussian.quadratic import Moments, QuadraticForm
 from jaxprob.models.tables.gaussian.restricted import restricted_moments
 from jaxprob.models.tables.gaussian.structures import ITERATED, Structure
-from jaxprob.numerics.algebra.linalg import diagonal, matmul, precision_cholesky
+from jaxprob.models.tables.gaussian.triangular import (
+    RootLocation,
+    Triangles,
+    conditioned,
+    covariance_of,
+    triangular_form,
+)
+from jaxprob.numerics.algebra.linalg import cholesky, diagonal, matmul, precision_cholesky
+from jaxprob.numerics.algebra.roots import lower_root
+from jaxprob.numerics.constraints.domains import Covariances
 from jaxprob.numerics.functions.special import LOG_TWO_PI
 from jaxprob.numerics.functions.tails import Tails
 from jaxprob.protocol.blocks import Block, Columns
@@ -41,7 +50,7 @@ from jaxprob.protocol.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.protocol.labelling import NamedArray, Place
 from jaxprob.protocol.model import as_stack, plus_offset
 from jaxprob.protocol.parameters.declared import Declared, refined
-from jaxprob.protocol.parameters.fields import constant, parameter, static
+from jaxprob.protocol.parameters.fields import constant, parameter, replaceable, stand_in, static
 from jaxprob.protocol.parameters.parametric import Masks
 from jaxprob.protocol.parameters.pytree import pytree, stack, unstack
 from jaxprob.protocol.results.fit import Diagnostics
@@ -60,6 +69,8 @@ class Gaussian(ShrinkingModel, Restrictable):
     Attributes:
         mean: `(d,)`.
         covariance: `(d, d)`; `(d,)` when diagonal; `()` when spherical.
+        scale_tril: `(d, d)`, the lower Cholesky factor of the covariance, if that was given in its
+            place. Scores and their gradients are then exact however near to singular it is.
         tied: whether fitting gives the components of a mixture one covariance. Each of them
             holds a copy.
         structure: mclust's code for what else fitting makes them share, such as `"VEV"`.
@@ -68,10 +79,15 @@ class Gaussian(ShrinkingModel, Restrictable):
 
     >>> round(float(jp.log_prob(jp.Gaussian([0.0, 0.0], 1.0), [[1.0, np.nan]])[0]), 4)
     -1.4189
+    >>> jp.Gaussian([0.0, 0.0], scale_tril=[[1.0, 0.0], [2.0, 1.0]]).covariance.tolist()
+    [[1.0, 2.0], [2.0, 5.0]]
     """
 
     mean: Array = parameter("real", "d")
-    covariance: Array = parameter("covariance", "d", "d")
+    covariance: Array = replaceable(
+        Covariances(), "d", "d", by="scale_tril", shown_from=covariance_of
+    )
+    scale_tril: Any = stand_in(Triangles(), "d", "d", default=None, kw_only=True)
     tied: bool = static(default=False)
     structure: str | None = static(default=None)
     prior: Any = constant("nonnegative", "d", default=None)
@@ -87,6 +103,8 @@ class Gaussian(ShrinkingModel, Restrictable):
         one_of("structure", self.structure, (None, *ITERATED))
         if self.tied and self.structure:
             raise ValueError(f"{self.structure!r} says what is shared: leave tied out")
+        if self.structure and self.scale_tril is not None:
+            raise ValueError(f"the structure {self.structure!r} needs a covariance, not scale_tril")
 
     @property
     def _structure(self) -> Structure | None:
@@ -103,7 +121,9 @@ class Gaussian(ShrinkingModel, Restrictable):
         and its other fields. `marginal` and `condition` do not use it, since they drop any
         structure and prior.
         """
-        return dataclasses.replace(self, mean=mean, covariance=covariance)
+        if self.scale_tril is not None:
+            return self.with_parameters({"mean": mean, "scale_tril": cholesky(covariance)})
+        return self.with_parameters({"mean": mean, "covariance": covariance})
 
     @property
     def _ellipsoids(self) -> Ellipsoids:
@@ -121,6 +141,11 @@ class Gaussian(ShrinkingModel, Restrictable):
         that suit this model's kind of covariance, tie and structure, and a prior that is a matrix.
         `refined` does the replacing, and `axes` names the covariance's own axes.
         """
+        if self.scale_tril is not None:
+            fields = [field for field in super().declared_fields() if field.name != "covariance"]
+            roots = Triangles((np.ndim(self.mean) - 1) * self.tied)
+            location = RootLocation(self.scale_tril)
+            return refined(fields, mean=location, scale_tril=roots, **prior_domain(self))
         mean, (spread, axes) = normal_domains(
             self.mean, self.covariance, self.tied, self._structure
         )
@@ -148,6 +173,10 @@ class Gaussian(ShrinkingModel, Restrictable):
         says whether missing values are set to their modes, and not integrated out. The defaults
         mean complete rows, nothing multiplied out, and ordinary EM.
         """
+        if self.scale_tril is not None:
+            return _GaussianEStep(
+                triangular_form(self.mean, self.scale_tril, form.missing, hard.missing)
+            )
         return _GaussianEStep(self._ellipsoids.quadratic(form, hard, self.tied))
 
     def block_m_step(self, statistics: Moments) -> tuple[Self, Diagnostics]:
@@ -167,12 +196,12 @@ class Gaussian(ShrinkingModel, Restrictable):
 
     def has_exact_m_step(self, masks: Masks) -> bool:
         """Return whether no covariance matrix is only partly fixed, which has no closed form."""
-        mask = masks.get("covariance", True)
+        mask = masks.get("covariance", masks.get("scale_tril", True))
         return self.covariance.ndim <= self.mean.ndim or mask is True or mask.shape[-2:] == (1, 1)
 
     def restricted_statistics(self, statistics: Moments, masks: Masks) -> Moments:
         """Return moments whose M-step keeps the fixed entries, and fits the others given those."""
-        fixed = masks.get("mean", False), masks.get("covariance", False)
+        fixed = masks.get("mean", False), masks.get("covariance", masks.get("scale_tril", False))
         return restricted_moments(self._ellipsoids, statistics, *fixed)
 
     @property
@@ -201,7 +230,14 @@ class Gaussian(ShrinkingModel, Restrictable):
 
     def marginal(self, columns: Columns) -> "Gaussian":
         """Return the Gaussian of the `columns` with these indices, with no structure or prior."""
+        if self.scale_tril is not None:
+            return self._with_root(self.mean, jnp.tril(self.scale_tril), columns)
         return Gaussian(*unstack(as_stack(self)._ellipsoids.marginal(columns)), self.tied)
+
+    def _with_root(self, mean: Array, root: Array, columns: Columns) -> "Gaussian":
+        """Return the Gaussian of some `columns`, from the `mean` and any `root` `(d, d)` of all."""
+        kept = np.array(columns)
+        return Gaussian(mean[kept], scale_tril=lower_root(root[kept]), tied=self.tied)
 
     def condition(self, columns: Columns, values: Array, rest: Columns) -> "Gaussian":
         """Return the Gaussian of the columns `rest`, given the `values` of `columns`.
@@ -209,6 +245,10 @@ class Gaussian(ShrinkingModel, Restrictable):
         Both sets of columns are tuples of indices. A value of NaN counts as not given. The result
         has no structure or prior.
         """
+        if self.scale_tril is not None:
+            row = jnp.full_like(self.mean, jnp.nan).at[np.array(columns, int)].set(values)
+            found = conditioned(self.mean[None], jnp.tril(self.scale_tril)[None], row[None])
+            return self._with_root(self.mean + found.deviations[0, 0], found.root[0, 0], rest)
         conditional = as_stack(self)._ellipsoids.condition(
             columns, jnp.asarray(values, float)[None], rest
         )

@@ -36,9 +36,9 @@ from jaxprob.protocol.parameters.fields import (
     REQUIRED,
     constant,
     kept_prior,
-    logits_of,
     parameter,
-    probabilities,
+    replaceable,
+    stand_in,
     submodel,
 )
 from jaxprob.protocol.parameters.parametric import Masks
@@ -63,10 +63,10 @@ class Mixture(MixtureBase):
     Array([0, 1], dtype=int32)
     """
 
-    weights: Array = probabilities(
-        Distributions(), "k", of_logits=lambda model: model._prior.typical_weights
+    weights: Array = replaceable(
+        Distributions(), "k", by="logits", shown_from=lambda model: model._prior.typical_weights
     )
-    logits: Any = logits_of(Logits(), "k", default=None, kw_only=True)
+    logits: Any = stand_in(Logits(), "k", default=None, kw_only=True)
     components: Any = submodel("k", default=REQUIRED)
     imaginary_rows: Any = kept_prior(default=None, kw_only=True)
 
