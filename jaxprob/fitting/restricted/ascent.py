@@ -60,8 +60,9 @@ from jaxprob.runtime.types import Flag
 _PAIRS = 32
 # The measured fields take this many M-steps before the climb. A whitening needs three from nothing.
 _FIRST_MEASUREMENTS = 3
-# They are measured again this many times, whenever the climb has all but ended.
-_LATER_MEASUREMENTS = 2
+# They are measured again whenever the climb has all but ended, until that changes nothing, and at
+# most this many times.
+_LATER_MEASUREMENTS = 32
 # The radius grows by this factor after a kept trial that it held back.
 _GROWTH = 3.0
 # After a dropped trial, the radius is this share of that trial's length.
@@ -228,6 +229,8 @@ def _advance(
     )
     later = _judged(now, point, weight)
     best = later.best
+    has_settled = now.is_sure & (abs(point.objective - now.best.objective) <= tolerance.of(weight))
+    later = later._replace(measurements_left=now.measurements_left * ~has_settled)
     direction = later.curvature.step(
         best.gradient, lambda a: later.step_size * a / best.information
     )
