@@ -114,7 +114,7 @@ _NAMES = {"s": "initial", "t": "transition", "m": "emissions.mean", "c": "emissi
     "free", ["st", *(pytest.param(own, marks=exhaustive) for own in ("mc", "tm", "smc"))]
 )
 def test_steps_match_those_of_hmmlearn_with_params(free):
-    """Its "c" without "m" is left out: there hmmlearn 0.3.3 omits a sum, and its likelihood falls."""
+    """Its "c" without "m" is left out, since the likelihood of hmmlearn 0.3.3 then falls."""
     x = (2 * (np.arange(200) // 20 % 2) + normal(200))[:, None].astype(float)
     start = jp.HMM(
         [0.6, 0.4], [[0.7, 0.3], [0.2, 0.8]], jp.Gaussian([[-0.5], [1.5]], [[2.0], [1.0]])
@@ -262,7 +262,7 @@ def test_a_users_model_needs_nothing_more_and_has_a_gradient_in_its_fixed_value(
 
     variance = ((logs - 0.2) ** 2).mean()
     assert_close(fitted(0.2, np.exp(logs))[0], variance, 1e-3)
-    slopes = jax.jit(jax.jacrev(fitted, (0, 1)))(0.2, jnp.exp(logs))
+    slopes = jax.jacrev(fitted, (0, 1))(0.2, jnp.exp(logs))
     assert_close(slopes[0][0], -2 * (logs - 0.2).mean(), 2e-3)
     assert_close(slopes[0][1], (logs - 0.2) / 100 / np.exp(logs), 2e-3)
     assert_close(slopes[1][0], (logs - 0.2).sum() / variance, 2e-3)
@@ -377,13 +377,13 @@ def test_what_cannot_be_fixed_is_refused(model, fixed, message):
 
 @grouped(cases.CASES, ("mixed-product",))
 def test_entries_fixed_at_the_maximum_lead_back_to_it(name):
-    """The law for every family, with gaps, weights and labels, and a quarter of its entries fixed."""
+    """The law for every family, with gaps, weights, labels, and a quarter of its entries fixed."""
     case, rng = cases.case_of(name), np.random.default_rng(0)
     given = {"weights": case.weights, "labels": case.labels}
     top = jp.em(case.start, case.x, **given)
     fields = array_fields(top.model).items()
     fixed = {
-        path: "shared" in name and "covariance" in path or rng.random(field.values.shape) < 0.25
+        path: ("shared" in name and "covariance" in path) or rng.random(field.values.shape) < 0.25
         for path, field in fields
         if not isinstance(field.domain, Fixed)
     }

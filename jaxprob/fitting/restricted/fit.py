@@ -60,7 +60,7 @@ def fit_restricted(
     start, data = in_working_units(model, data)
     make = Partial(ascent_solver, *without_gradient((start, fixed, whole_basis)), hard, settings)
     fit = solve(make, without_gradient(data), settings)
-    if is_traced(fit):
+    if is_traced((start, data)):
         fit = differentiable(fit, start, fixed, whole_basis, data, hard)
     return restricted_in_users_units(fit, model, fixed, with_basis(data, whole_basis))
 
