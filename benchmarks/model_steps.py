@@ -145,7 +145,7 @@ def state_space_step() -> str:
     def own(x: np.ndarray, steps: int) -> Any:
         return jp.em(start, x, max_steps=steps, tol=0).model.noise
 
-    gaps = np.where(rng.random(x.shape) < 0.1, np.nan, x)[: n // 16]
+    gaps = np.where(rng.random(x.shape) < 0.1, np.nan, x)
     runners = {"own": functools.partial(own, x), "dynamax": _dynamax(start, jax.device_put(x))}
     runners |= {"pykalman": _pykalman(start, x), "gaps": functools.partial(own, gaps)}
     found = _steps(runners)
@@ -153,9 +153,65 @@ def state_space_step() -> str:
     listed = (f"{name} {1e3 * step:,.0f}, {step / ours:,.1f}x" for name, step in peers.items())
     return (
         f"jaxprob {1e3 * ours:.0f} ms; {'; '.join(listed)}; with a tenth missing, jaxprob "
-        f"{16e3 * found['gaps']:,.0f}; after a step the noise differs from dynamax's by "
+        f"{1e3 * found['gaps']:,.0f}; after a step the noise differs from dynamax's by "
         f"{abs(own(x, 1) - runners['dynamax'](1)).max():.0e}"
     )
+
+
+def long_series_step() -> str:
+    """statsmodels has no EM for this model, so its side is one pass of its smoother."""
+    import jax
+    from statsmodels.tsa.statespace.kalman_smoother import KalmanSmoother
+
+    import jaxprob as jp
+
+    warnings.simplefilter("ignore")
+    moves, loadings = np.array([[0.9, 0.1], [0.0, 0.8]]), np.eye(1, 2)
+    model = jp.StateSpace(np.zeros(2), np.eye(2), moves, np.eye(2), loadings, [0.0], [[4.0]])
+    x = np.array(jp.sample(jax.random.key(0), model, 1, length=100_000), float)
+    gaps = np.where(np.random.default_rng(0).random(x.shape) < 0.1, np.nan, x)
+
+    def own(x: np.ndarray, steps: int) -> Any:
+        return jp.em(model, x, max_steps=steps, tol=0).model.noise
+
+    def peer(x: np.ndarray, steps: int) -> Any:
+        given = {"design": loadings, "obs_cov": [[4.0]], "transition": moves}
+        smoother = KalmanSmoother(1, 2, selection=np.eye(2), state_cov=np.eye(2), **given)
+        smoother.bind(x[0])
+        smoother.initialize_known(np.zeros(2), np.eye(2))
+        return [smoother.smooth().llf_obs.sum() for _ in range(steps)][-1]
+
+    results = []
+    for name, data in ("complete", x), ("a tenth missing", gaps):
+        found = _steps({side.__name__: functools.partial(side, data) for side in (own, peer)})
+        results.append(
+            f"{name}: jaxprob {1e3 * found['own']:.0f} ms, statsmodels {1e3 * found['peer']:.0f}, "
+            f"{found['peer'] / found['own']:.1f}x; the log-likelihoods differ by "
+            f"{abs(jp.log_prob(model, data)[0] - peer(data, 1)):.2f}"
+        )
+    return "; ".join(results)
+
+
+def one_row() -> str:
+    """Each row is one call of a jitted `markov.update`, whose result is waited for."""
+    import jax
+
+    import jaxprob as jp
+
+    rng, results = np.random.default_rng(0), []
+    moves = np.kron(np.eye(2), [[1.0, 1.0], [0.0, 1.0]])
+    tracker = np.zeros(4), np.eye(4), moves, np.eye(4), np.eye(4)[::2], np.zeros(2), np.eye(2)
+    emissions = jp.Gaussian(rng.normal(size=(8, 2)), np.tile(np.eye(2), (8, 1, 1)))
+    hmm = jp.HMM(np.full(8, 1 / 8), np.full((8, 8), 1 / 8), emissions)
+    for model in jax.device_put([jp.StateSpace(*tracker), hmm]):
+        update, rows = jax.jit(jp.markov.update), rng.normal(size=(2000, 2)).astype(np.float32)
+        belief = update(model, update(model, None, rows[0]), rows[0])
+        began = time.perf_counter()
+        for row in rows:
+            belief = jax.block_until_ready(update(model, belief, row))
+        each = (time.perf_counter() - began) / len(rows)
+        results.append(f"{type(model).__name__} {1e3 * each:.3f} ms")
+    return "; ".join(results)
 
 
 def gated_step() -> str:
@@ -189,5 +245,7 @@ STUDIES = {
     "sparse": sparse_step,
     "sparse-million": sparse_million,
     "state-space": state_space_step,
+    "long-series": long_series_step,
+    "one-row": one_row,
     "hmm-gated": gated_step,
 }

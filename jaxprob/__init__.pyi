@@ -19,8 +19,8 @@ from .models.sequences.linear_gaussian.autoregression import Autoregression
 from .models.sequences.linear_gaussian.autoregression_family import autoregression
 from .models.sequences.linear_gaussian.gaussian_chain import GaussianChain
 from .models.sequences.linear_gaussian.gaussian_chain_family import gaussian_chain
-from .models.sequences.linear_gaussian.state_space import StateSpace
-from .models.sequences.linear_gaussian.state_space_family import state_space
+from .models.sequences.linear_gaussian.state_space.family import state_space
+from .models.sequences.linear_gaussian.state_space.model import StateSpace
 from .models.tables.discrete.bernoulli import Bernoulli, bernoulli
 from .models.tables.discrete.categorical import Categorical, categorical
 from .models.tables.discrete.joint_table import JointTable, joint_table

@@ -28,7 +28,7 @@ from jaxprob.models.sequences.hmm.gated import GatedHMM
 from jaxprob.models.sequences.hmm.model import HMM
 from jaxprob.models.sequences.linear_gaussian.autoregression import Autoregression
 from jaxprob.models.sequences.linear_gaussian.gaussian_chain import GaussianChain
-from jaxprob.models.sequences.linear_gaussian.state_space import StateSpace
+from jaxprob.models.sequences.linear_gaussian.state_space.model import StateSpace
 from jaxprob.models.tables.discrete.bernoulli import Bernoulli
 from jaxprob.models.tables.discrete.categorical import Categorical
 from jaxprob.models.tables.discrete.joint_table import JointTable

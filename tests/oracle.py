@@ -234,15 +234,20 @@ def dense_chain(chain, length):
     return jp.Gaussian(solution @ offsets, solution @ noise @ solution.T)
 
 
-def dense_system(model, length):
+def dense_system(model, length, inputs=None):
     """The `Gaussian` of a `StateSpace` over all its states, and then all its observations."""
     model, m = as_float64(model), len(model.transition)
-    steps = model.transition, np.zeros(m), model.transition_covariance
+    pushes = np.zeros(m) if model.state_offset is None else model.state_offset
+    levels = np.tile(model.mean, (length, 1))
+    if inputs is not None:
+        pushes = pushes + inputs[1:] @ model.state_coefficients
+        levels = levels + inputs @ model.coefficients
+    steps = model.transition, pushes, model.transition_covariance
     states = dense_chain(
         jp.GaussianChain(model.initial_mean, model.initial_covariance, *steps), length
     )
     reach = np.vstack([np.eye(length * m), np.kron(np.eye(length), model.loadings)])
-    mean = reach @ states.mean + np.append(np.zeros(length * m), np.tile(model.mean, length))
+    mean = reach @ states.mean + np.append(np.zeros(length * m), levels)
     noise = linalg.block_diag(np.zeros((length * m,) * 2), *[model.noise] * length)
     return jp.Gaussian(mean, reach @ states.covariance @ reach.T + noise)
 

@@ -45,6 +45,18 @@ VERSION_1 = {
     "multinomial": jp.Multinomial([0.25, 0.75], 0.5),
     "pooled_prior": jp.Gaussian([0.1, 1.0], SHAPE, prior=SHAPE, prior_rows=np.float32(8)),
     "state_space": jp.StateSpace([0.0, 1.0], SHAPE, STEP, SHAPE, [[1.0, 2.0]], [3.0], [0.5]),
+    "driven_state_space": jp.StateSpace(
+        [0.0],
+        [[0.0]],
+        [[1.0]],
+        [[0.5]],
+        [[2.0]],
+        [3.0],
+        [0.5],
+        state_offset=[0.25],
+        state_coefficients=[[1.0], [-1.0]],
+        coefficients=[[0.5], [2.0]],
+    ),
     "zero_inflated": jp.ZeroInflated(
         [0.25], jp.Regression([0.5], [[1.0]], None, "negative_binomial", [0.5], offset=0)
     ),

@@ -99,7 +99,7 @@ def make_plan(origin: Family | Model, data: Data, settings: Settings, hard: Hard
         return Plan()
     searches = will_search(origin, settings)
     has_groups = isinstance(origin, HasGroups)
-    is_long = origin.has_hidden_states and (
+    is_long = (origin.has_hidden_states or _is_raced_series(origin)) and (
         data.positions > _DATA_TO_SUBSAMPLE_FOR_MANY_STARTS * EXCERPT_POSITIONS
     )
     takes_excerpts = searches and is_long
@@ -121,9 +121,16 @@ def will_search(family: Family, settings: Settings) -> bool:
     """Return whether a search chooses the starts of this fit.
 
     The options must allow a search, and the family must be fitted by EM and have several hidden
-    classes.
+    classes, or several distinct starts.
     """
-    return settings.searches and family.is_fitted_by_em and _hides_classes(family)
+    has_choices = _hides_classes(family) or family.distinct_starts() > 1
+    return settings.searches and family.is_fitted_by_em and has_choices
+
+
+def _is_raced_series(family: Family) -> bool:
+    """Return whether the family has several distinct starts, and its data is series."""
+    supports = jax.tree.leaves(family.data_support())
+    return family.distinct_starts() > 1 and all(support.shape.is_series for support in supports)
 
 
 def takes_search_prior(origin: Family | Model, settings: Settings) -> bool:

@@ -23,7 +23,6 @@ from jaxprob.data.containers.rows import Rows
 from jaxprob.markov.arguments import any_chain, load_evidence, require_possible
 from jaxprob.models.sequences.discrete_chain import recursions
 from jaxprob.models.sequences.discrete_chain.model import MarkovChain
-from jaxprob.models.sequences.linear_gaussian import kalman
 from jaxprob.models.sequences.linear_gaussian.gaussian_chain import GaussianChain
 from jaxprob.models.tables.discrete.levels import as_codes
 from jaxprob.numerics.execution.blocks import draw_plan, map_blocks
@@ -67,7 +66,7 @@ def _likeliest_path(
     """
     x, is_possible = _decoded_evidence(model, rows)
     if isinstance(model, GaussianChain):
-        path = kalman.smooth(model.dynamics, x)[0]
+        path = model.smoothed_at(x).mean
     else:
         path = recursions.viterbi(model.recursion_arrays, as_codes(x), jnp.ones(len(x), bool))
     return nan_unless(is_possible, path[:length]), is_possible

@@ -80,8 +80,7 @@ def filter(
     """
     given = Block(x, covariates)
     if isinstance(model, HasContinuousStates):
-        data_support(model, given)  # Refuse covariates that the model does not take.
-        return along_sequences(checked_model(model), x, type(model).filtered_states, missing)
+        return along_sequences(checked_model(model), given, type(model).filtered_states, missing)
     model = _checked_hmm(model, "filter")
     return warn_if_impossible(*for_each_class(model, given, HMMEStep.filtered, missing))
 
@@ -89,7 +88,7 @@ def filter(
 @verb
 def sample_paths(
     key: Array,
-    model: HMMBase,
+    model: Model,
     x: DataLike,
     *,
     covariates: ArrayLike | None = None,
@@ -97,15 +96,20 @@ def sample_paths(
 ) -> Any:
     """Draw a path of states for each sequence of `x`, given all of it, shaped as in `predict`.
 
-    For several draws, map over keys.
+    A `StateSpace` gives paths shaped as the `mean` of `markov.smooth`. For several draws, map over
+    keys.
 
     >>> model = jp.HMM([0.5, 0.5], [[0.5, 0.5], [0.0, 1.0]], jp.Bernoulli([[0.0], [1.0]]))
     >>> jp.markov.sample_paths(jax.random.key(0), model, [0, 1, -1]).tolist()
     [0, 1, 1]
     """
     given = Block(x, covariates)
+    key = checked_key(key)
+    if isinstance(model, HasContinuousStates):
+        model, draw = checked_model(model), type(model).drawn_states
+        return along_sequences(model, given, draw, missing, key=key)
     model = _checked_hmm(model, "sample_paths")
-    return warn_if_impossible(*draw_states(checked_key(key), model, given, missing))
+    return warn_if_impossible(*draw_states(key, model, given, missing))
 
 
 @verb
@@ -122,8 +126,9 @@ def forecast(
     A 1-D array is one sequence, and gives `(steps, states)`. Missing values at the end of a
     sequence count as time that has passed, so pass sequences of different lengths as a list.
 
-    A `GatedHMM` needs `covariates` for the positions of `x` and for the `steps` after them. A
-    `StateSpace` or an `Autoregression` gives a `Forecast`, or for a list of sequences a list.
+    A `GatedHMM`, or a `StateSpace` with inputs, needs `covariates` for the positions of `x` and for
+    the `steps` after them. A `StateSpace` or an `Autoregression` gives a `Forecast`, or for a list
+    of sequences a list.
 
     >>> rain = jp.MarkovChain([0.5, 0.5], [[0.75, 0.25], [0.5, 0.5]])
     >>> jp.markov.forecast(rain, [1, 1, 0], 2).tolist()
@@ -133,9 +138,8 @@ def forecast(
     steps = whole_number("steps", steps, 1)
     extended = partial(_extended, steps, _entries_per_position(checked_model(model)))
     if isinstance(model, Forecasts):
-        data_support(model, given)  # Refuse covariates that the model does not take.
-        ahead, predictions = slice(-steps, None), type(model).predictions
-        return along_sequences(checked_model(model), x, predictions, missing, extended, ahead)
+        model, predictions = checked_model(model), type(model).predictions
+        return along_sequences(model, given, predictions, missing, extended=extended, steps=steps)
     if isinstance(model, HMMBase):
         model = checked_model(model)
         parts = _with_future(model, given, steps, missing)
@@ -157,7 +161,9 @@ def _checked_hmm(model: Any, caller: str) -> HMMBase:
     this, since their recursions run over discrete hidden states.
     """
     if not isinstance(model := checked_model(model), HMMBase):
-        raise TypeError(f"markov.{caller} needs an HMM, not a {type(model).__name__}")
+        raise TypeError(
+            f"markov.{caller} needs an HMM or a StateSpace, not a {type(model).__name__}"
+        )
     return model
 
 

@@ -36,8 +36,8 @@ from jaxprob.markov.arguments import (
 from jaxprob.markov.structure import first_order
 from jaxprob.models.sequences.discrete_chain import recursions
 from jaxprob.models.sequences.discrete_chain.model import MarkovChain
-from jaxprob.models.sequences.linear_gaussian import kalman
 from jaxprob.models.sequences.linear_gaussian.gaussian_chain import GaussianChain
+from jaxprob.models.sequences.linear_gaussian.kalman.dynamics import Step, moments
 from jaxprob.models.sequences.linear_gaussian.marginals import GaussianMarginals
 from jaxprob.models.tables.discrete.levels import as_codes
 from jaxprob.numerics.algebra.linalg import matmul
@@ -91,7 +91,7 @@ def _unconditional(model: MarkovChain | GaussianChain, length: int) -> Any:
     turns.
     """
     if isinstance(model, GaussianChain):
-        return GaussianMarginals(*kalman.moments(model.dynamics, length))
+        return GaussianMarginals(*moments(model.dynamics, length))
     chain = model.recursion_arrays
 
     table, steps = to_one(chain.table), max(length - chain.order, 0)
@@ -147,7 +147,7 @@ def _smoothed(model: MarkovChain | GaussianChain, rows: Rows, length: int) -> tu
     block, is_possible = decoded.values, rows.valid_rows(decoded)[0]
     result: Any
     if isinstance(model, GaussianChain):
-        result = GaussianMarginals(*kalman.smooth(model.dynamics, block[0])[:2])
+        result = model.smoothed_at(block[0])
     else:
         result = recursions.smooth(model.recursion_arrays, as_codes(block[0]))
         is_possible &= (result.sum(1) > 0).all()
@@ -233,7 +233,7 @@ def _at_position_by_squaring(
             (mean, covariance),
             steps,
             lambda now, step: step.carry(*now),
-            lambda step: kalman.Step(
+            lambda step: Step(
                 matmul(step.matrix, step.matrix), *step.carry(step.offset, step.noise)
             ),
         )

@@ -25,7 +25,6 @@ from numpy.typing import ArrayLike
 
 from jaxprob.data.containers.row_programs import maps_rows
 from jaxprob.data.containers.rows import Rows
-from jaxprob.data.reading.arrays import data_support
 from jaxprob.data.reading.sequences import as_list
 from jaxprob.markov.series import along_sequences
 from jaxprob.models.sequences.hmm.e_step import with_windows
@@ -92,8 +91,7 @@ def residuals(
             "markov.residuals needs an HMM, a StateSpace, an Autoregression or a GaussianChain, "
             f"not a {type(model).__name__}"
         )
-    data_support(model, given)  # Refuse covariates that the model does not take.
-    errors = along_sequences(model, x, type(model).standardized_residuals, missing)
+    errors = along_sequences(model, given, type(model).standardized_residuals, missing)
     if (listed := as_list(x)) is not None:
         return [own.reshape(np.shape(like)) for own, like in zip(errors, listed, strict=True)]
     return rearranged(lambda array: array.reshape(np.shape(x)), errors)

@@ -14,7 +14,8 @@ Some terms recur:
   families, may pad the `k` components with spare ones to a number of *slots*, to share programs.
 - A fit whitens the covariates. A `Basis` holds that change of coordinates.
 - An `Adjusted` model is a temporary form that a verb works with, and that users never see.
-- In the methods of models of series, `x` is one sequence `(length, d)`, with NaN for gaps.
+- In the methods of models of series, `x` is one sequence `(length, d)`, with NaN for gaps. A model
+  that takes covariates also gets those `(length, p)`, as a further argument.
 """
 
 from abc import ABC, abstractmethod
@@ -29,7 +30,11 @@ from jaxprob.runtime.errors import lacks
 if TYPE_CHECKING:
     from jaxprob.data.containers.rows import Rows
     from jaxprob.grouping.fresh import Groupable
-    from jaxprob.models.sequences.linear_gaussian.marginals import Forecast, GaussianMarginals
+    from jaxprob.models.sequences.linear_gaussian.marginals import (
+        Belief,
+        Forecast,
+        GaussianMarginals,
+    )
     from jaxprob.protocol.family import Family
     from jaxprob.protocol.model import Model
     from jaxprob.protocol.results.solver import Solver
@@ -316,6 +321,17 @@ class HasContinuousStates(ABC):
         """Return the normal distribution of each position's hidden state, given all of `x`.
 
         `markov.smooth` gives the user these means and covariances, for a state-space model.
+        """
+
+    @abstractmethod
+    def drawn_states(self, key: Array, x: Array) -> Array:
+        """Return a draw `(length, states)` of the whole path of hidden states, given all of `x`."""
+
+    @abstractmethod
+    def updated(self, belief: "Belief | None", row: Array, covariates: Array | None) -> "Belief":
+        """Return the `belief` about the hidden state after one more `row` `(d,)`.
+
+        The belief is `None` before the first row. `covariates` `(p,)` are those of the new row.
         """
 
 

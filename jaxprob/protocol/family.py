@@ -182,6 +182,15 @@ class Family(HasOptions, Generic[M]):
         """
         return 1
 
+    def distinct_starts(self) -> int:
+        """Return how many of its starts differ enough to be worth racing, if it has no classes.
+
+        With more than 1, a fit with no `restarts` races that many and goes on from the best. The
+        family's `block_start` tells them apart by `Sample.restart`. Mixtures and HMMs are searched
+        for as long as they need, whatever this is.
+        """
+        return 1
+
     def needs_column_ranges(self) -> bool:
         """Return whether its start reads `Sample.ranges`, which take a further pass over the data.
 

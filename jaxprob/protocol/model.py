@@ -439,6 +439,14 @@ class Model(Parametric, KeepsTitles):
         """
         return None
 
+    def search_penalty(self) -> Array | float:
+        """Return the nats by which a search marks this model down, when it ranks its runs.
+
+        EM does not see it, so it only decides between optima that fit about as well. The model is
+        the outermost one, and is not stacked. A subclass may override this, to prefer the simpler.
+        """
+        return 0.0
+
     def shifted_by(self, offsets: Values) -> Self:
         """Return the model of rows to which `offsets` have been added.
 

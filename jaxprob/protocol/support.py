@@ -119,6 +119,9 @@ class RowShape:
     is_emitted: bool = False
     """Whether the positions are emitted by hidden states, as rows of `depth` columns."""
 
+    is_input: bool = False
+    """Whether the part holds the covariates of a series, which has no hidden classes."""
+
     expects_departures: bool = False
     """Whether to warn of a state of a chain that the data never leaves."""
 
@@ -193,6 +196,15 @@ class Support:
         return dataclasses.replace(table, offsets=() if offset is None else (offset,))
 
     @classmethod
+    def of_inputs(cls, count: int | None = None) -> "Support":
+        """Describe covariates `(n, length, count)`, with a row for each position of a series.
+
+        They are read as an HMM's are, and may be missing wherever nothing is observed. A model
+        whose data is `of_series` returns this from `covariate_support`.
+        """
+        return cls.of_covariates(count).emitted().with_shape(is_input=True)
+
+    @classmethod
     def of_levels(cls, levels: int | tuple[int, ...], columns: int | None = None) -> "Support":
         """Describe a table of levels. `levels` counts them: for all the columns, or for each."""
         columns = len(levels) if columns is None and isinstance(levels, tuple) else columns
@@ -235,7 +247,12 @@ class Support:
         and may have missing values.
         """
         return dataclasses.replace(self, complete_for="").with_shape(
-            width=None, order=1, depth=self.columns, is_emitted=True, may_be_sparse=False
+            width=None,
+            order=1,
+            depth=self.columns,
+            is_emitted=True,
+            is_input=False,
+            may_be_sparse=False,
         )
 
     def without_missing(self) -> "Support":

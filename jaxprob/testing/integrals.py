@@ -17,8 +17,10 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from jaxprob.montecarlo.pareto import Maxima
 from jaxprob.protocol.model import Model
 from jaxprob.runtime.errors import NotDefined
 from jaxprob.testing.proposals import propose
@@ -36,6 +38,8 @@ _MOST_ENTRIES = 12
 _MOST_ALONE = 8
 # An integral counts only if its weights are worth so many equal ones.
 _FEWEST_EFFECTIVE = 200
+# Nor does it count if their Pareto k is above this, where they have no standard error.
+_HEAVY_TAIL = 0.5
 # An estimate may miss its true value by so many standard errors.
 _STANDARD_ERRORS = 5
 # It may miss by this much more, which is all the tolerance that a stratified integral has.
@@ -96,8 +100,20 @@ def _integrals(subject: Subject, model: Model) -> Iterator[Integral]:
         batches = [batch(entries) for _ in range(_BATCHES if len(entries) > 1 else 1)]
         values, weights = map(np.concatenate, zip(*batches, strict=True))
         # Weights that have all underflowed show only that the proposal missed the density.
-        if weights.sum() ** 2 > _FEWEST_EFFECTIVE * (weights**2).sum():
+        is_enough = weights.sum() ** 2 > _FEWEST_EFFECTIVE * (weights**2).sum()
+        if is_enough and not (len(entries) > 1 and _has_heavy_tail(weights)):
             yield Integral(np.array(entries), values, weights)
+
+
+def _has_heavy_tail(weights: np.ndarray) -> bool:
+    """Return whether much of an integral lies in draws so rare that the sample has none of them.
+
+    A density that is a narrow ridge through many entries gives such importance weights. Their mean
+    and its standard error are then both far too small.
+    """
+    logs = jnp.log(jnp.asarray(weights))[None]
+    maxima = Maxima.empty(1, len(weights), len(weights), logs.dtype).add(jnp.int32(0), logs)
+    return bool(maxima.shapes(len(weights))[0][0] > _HEAVY_TAIL)
 
 
 def density_is_normalised(subject: Subject) -> None:

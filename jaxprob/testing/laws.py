@@ -32,7 +32,7 @@ from jaxprob.fitting.solvers.gradient import unconstrain
 from jaxprob.models.sequences.discrete_chain.family import markov_chain
 from jaxprob.models.sequences.hmm.family import hmm
 from jaxprob.models.sequences.linear_gaussian.gaussian_chain_family import gaussian_chain
-from jaxprob.models.sequences.linear_gaussian.state_space_family import state_space
+from jaxprob.models.sequences.linear_gaussian.state_space.family import state_space
 from jaxprob.models.wrappers.mixture.family import mixture
 from jaxprob.models.wrappers.product import product
 from jaxprob.numerics.precision import working_dtype

@@ -183,8 +183,35 @@ def for_each_entry(
     # The `order` of a support is 0 for a table, and above 0 for sequences.
     is_chain = isinstance(support, Support) and support.shape.order
     if keeps_lengths and is_chain and (listed := as_list(given.values)):
-        return by_length(Block(pack(listed, support, "x")), work)
+        values = pack(listed, support, "x")
+        inputs = inputs_beside(values, supports.covariates, given.covariates)
+        return by_length(Block(values, inputs), work)
     return work(jax.tree.map(unpacked, read_parts(supports, given)), 0)
+
+
+def inputs_beside(values: Any, support: Support | None, covariates: Any, steps: int = 0) -> Any:
+    """Read the `covariates` of the sequences `values`, as `Packed` if those are, or else an array.
+
+    Raise unless they have as many positions. `values` has been lengthened by the `steps` of any
+    forecast. The result is `None` for a model that has no `support` for covariates.
+    """
+    if support is None:
+        return None
+    read, lengths = layout_of(support).read(covariates, "covariates"), emissions.lengths_of(values)
+    try:
+        inputs = emissions.aligned([values, read], ["x", "covariates"])[1]
+    except ValueError as error:
+        if not steps:
+            raise
+        raise ValueError(
+            f"a forecast needs the covariates of each sequence, and then those of the {steps} "
+            f"position(s) to come; NaN there keeps the last. With those positions, {error}"
+        ) from None
+    if isinstance(values, Packed) and not isinstance(inputs, Packed):
+        inputs = layout_of(support).with_all_axes(inputs, "covariates")
+        own = [sequence[:length] for sequence, length in zip(inputs, lengths, strict=True)]
+        return pack(own, support, "covariates")
+    return inputs
 
 
 def _with_axes_of(part: AnyArray | Packed, filled: Any) -> Any:

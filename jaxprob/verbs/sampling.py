@@ -30,6 +30,7 @@ from jaxprob.numerics.powers import power_of_four
 from jaxprob.numerics.precision import largest_exact_integer
 from jaxprob.numerics.random.draws import shared_out
 from jaxprob.protocol.blocks import Block
+from jaxprob.protocol.capabilities import HasContinuousStates
 from jaxprob.protocol.model import Model
 from jaxprob.protocol.parts import with_lags_unrolled
 from jaxprob.protocol.support import Support
@@ -66,9 +67,10 @@ def sample(
 
     A chain gives `(n, length)` or `(n, length, d)`. An inhomogeneous one has a default `length`. An
     `HMM` gives `(n, length, d)`. With `return_states`, the result is a pair: the same rows, and the
-    component `(n,)` of a mixture or the states `(n, length)` of an `HMM` that they came from.
+    component `(n,)` of a mixture or the states `(n, length)` of an `HMM` that they came from. Those
+    of a `StateSpace` are `(n, length, states)`.
 
-    A model with covariates takes a row of them for each draw: `(n, p)`, or for an `HMM`
+    A model with covariates takes a row of them for each draw: `(n, p)`, or for sequences
     `(n, length, p)`, which then gives the length.
 
     Each row of a multinomial shares out `total`: a number, or `(n,)`, or `(n, length)`.
@@ -80,8 +82,10 @@ def sample(
     n = whole_number("n", n, 0)
     loaded_covariates, length = _covariates_and_length(model, covariates, n, length)
     length = resolve_length(model.data_support(), length)
-    if return_states and model.class_count() is None:
-        raise ValueError(f"return_states needs a Mixture or an HMM, not a {type(model).__name__}")
+    if return_states and model.class_count() is None and not isinstance(model, HasContinuousStates):
+        raise ValueError(
+            f"return_states needs a Mixture, an HMM or a StateSpace, not a {type(model).__name__}"
+        )
     supports, wanted = jax.tree.leaves(model.data_support()), (length, bool(return_states))
     width = sum(layout_of(support).entries(length) for support in supports)
     require_size("the sample", n * width, MOST_ENTRIES, "ask for it in batches")

@@ -205,7 +205,7 @@ def test_no_model_tests_a_boundary_or_has_an_interval_beyond_it(name):
         is_variance = record["by"] is None or str(record["name"]).startswith(str(record["by"]))
         is_spread = kind.endswith(("variance", "noise", "scale", "bandwidth"))
         is_signed = kind.endswith(("mean", "coefficient", "log-odds", "loading", "location"))
-        is_signed |= kind in ("mixing", "offset") or (is_spread and not is_variance)
+        is_signed |= kind in ("mixing", "offset", "state offset") or (is_spread and not is_variance)
         is_signed |= kind == "transition" and not isinstance(
             getattr(VERSION_1[name], "components", VERSION_1[name]), jp.HMM | jp.MarkovChain
         )

@@ -62,10 +62,10 @@ class Validation:
         is_valid = self._check_entries(scanned, chunk)
         has_missing: Flag = False
         parts = scanned[: chunk.structure.num_leaves]
-        # The parts that have the same kind of layout are judged together.
+        # Each kind of layout judges its own parts together.
         for kind in dict.fromkeys(type(layout_of(part.support)) for part in parts):
             alike = [part for part in parts if type(layout_of(part.support)) is kind]
-            is_valid &= kind.are_consistent(alike, self.count)
+            is_valid &= kind.are_consistent(parts, self.count)
             has_missing |= kind.needs_inference(alike)
         require_exposure(parts, self.count)
         require_logarithms(parts)

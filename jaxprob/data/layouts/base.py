@@ -92,7 +92,7 @@ class Layout(ABC):
 
     @classmethod
     def are_consistent(cls, parts: list[Scanned], first_row: int) -> Flag:
-        """Return whether `parts`, all those of a chunk with this layout, agree with each other.
+        """Return whether the parts with this layout agree with the other `parts` of a chunk.
 
         Concrete ones that disagree raise an error, which numbers the rows from `first_row`. Traced
         ones give a traced flag. By default there is nothing to agree in, but an HMM needs

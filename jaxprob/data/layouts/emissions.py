@@ -10,7 +10,7 @@ and the `lengths`. A *part* is one array of the data, and its `Support` says wha
 `Emissions` answers for such a part what `data/layouts/base.py` asks of any layout. Loading calls
 `read`, `with_all_axes` and `lengthened` on the user's data. Its `name` is what errors call it, and
 also marks the "covariates" and the "labels". Validation calls `needs_inference` and
-`are_consistent` with all such `parts` of a chunk, each as a `Scanned`: its `name`, its `support`,
+`are_consistent` with the `parts` of a chunk, each as a `Scanned`: its `name`, its `support`,
 the data as `given`, and whether it `has_missing` values. Their answers are traced if the data is.
 """
 
@@ -104,9 +104,9 @@ class Emissions(Chains):
 
         Small data is padded to a power of two, and larger data to a multiple of a sixteenth of that
         power. Here *small* means at most `CHEAP_ENTRIES` positions once padded. Packed sequences,
-        and a length of 1, stay as they are.
+        and a length of 1, stay as they are. So do the inputs of a series, as that series does.
         """
-        if isinstance(array, Packed):
+        if isinstance(array, Packed) or self.support.shape.is_input:
             return array
         n, length, _ = array.shape
         # `rung` is the length that small data gets. The padded length is a multiple of `step`.
@@ -142,6 +142,10 @@ class Emissions(Chains):
 
         Concrete data that fails raises an error, which numbers the sequences from `first_row`.
         """
+        shapes = [part.support.shape for part in parts]
+        parts = [
+            part for part, own in zip(parts, shapes, strict=True) if own.is_emitted or own.is_series
+        ]
         for part in parts:
             if part.name == "covariates" and possibly(part.has_missing):
                 return _has_covariates(_responses(parts), part.given, first_row)

@@ -58,8 +58,8 @@ def data_support(owner: Family | Model | Support, given: Block, missing: bool = 
     wanted, kind = owner.covariate_support(), type(owner).__name__
     if wanted is None and given.covariates is not None:
         raise ValueError(
-            f"this {kind} takes no covariates: leave them out, or use regression() or "
-            "mixture(..., gating=True)"
+            f"this {kind} takes no covariates: leave them out, or use regression(), "
+            "mixture(..., gating=True) or state_space(..., inputs=True)"
         )
     if wanted is not None and given.covariates is None:
         raise ValueError(f"this {kind} depends on covariates: pass covariates=")
@@ -70,11 +70,19 @@ def read_parts(supports: Block, given: Block, name: str = "x") -> Block:
     """Read each of the user's objects in `given` for which `supports` has a support.
 
     A part comes back as an array, as `Packed` sequences, or as a `Compressed` sparse matrix. If all
-    the parts are emitted, they are aligned too. Their shapes and values are checked later.
+    the parts are emitted, or are a series and its inputs, they are aligned too. Their shapes and
+    values are checked later.
     """
-    if emissions.is_emitted(supports):
+    if emissions.is_emitted(supports) or has_inputs(supports):
         return aligned(read_unaligned(supports, given, name), name)
     return _read_fields(read_values, supports, given, name)
+
+
+def has_inputs(supports: Block) -> bool:
+    """Return whether the data is one series, with covariates for each of its positions."""
+    return isinstance(supports.values, Support) and bool(
+        supports.covariates and supports.covariates.shape.is_input
+    )
 
 
 def read_values(support: Supports, x: DataLike, name: str = "x") -> Values:

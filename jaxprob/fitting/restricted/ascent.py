@@ -127,7 +127,7 @@ def ascent_solver(
             return remeasured(model, fixed, data.sum(partial(expect, model))[0])
 
         count = _FIRST_MEASUREMENTS if measured_paths(start, fixed) else 0
-        model = _tied(start, fixed)
+        model = _movable(start, fixed)
         return _begin(for_loop(count, measure, model) if count else model, fixed, basis)
 
     def finalise(fit: Fit) -> Fit:
@@ -143,11 +143,11 @@ def ascent_solver(
 
 
 @light_program
-def _tied(model: M, fixed: Restriction) -> M:
-    """Return `model` with its tied entries equal. Free parameters keep a tie, but make none."""
+def _movable(model: M, fixed: Restriction) -> M:
+    """Return `model` in the form that its domains can climb from, as with tied entries equal."""
     fields = array_fields(model).items()
     tied = {
-        path: field.domain.tie(field.values)
+        path: field.domain.movable(field.values)
         for path, field in fields
         if path not in fixed.whole and not isinstance(field.domain, Fixed)
     }

@@ -27,8 +27,9 @@ from jaxprob.protocol.parameters.restriction import Restriction
 
 # The scale of each free parameter is estimated from this many random changes.
 _PROBES = 16
-# No parameter's information counts as less than this, so that a probability near 0 cannot leap.
-_LEAST_INFORMATION = 1e-6
+# A parameter's information is kept within these bounds. Below the first, a probability near 0 would
+# leap. The second is passed only where hidden values would tell far more than the data does.
+_INFORMATION = 1e-6, 16.0
 
 
 def climber(model: Model, fixed: Restriction, basis: Basis | None) -> Restricted:
@@ -88,4 +89,4 @@ def row_information(model: Restricted) -> Array:
     flat, pull_back = jax.vjp(standardized, zeros)
     signs = jax.random.rademacher(jax.random.key(0), (_PROBES, len(flat)), flat.dtype)
     information = (jax.vmap(pull_back)(signs)[0] ** 2).mean(0)
-    return jnp.where(jnp.isfinite(information), jnp.maximum(information, _LEAST_INFORMATION), 1)
+    return jnp.where(jnp.isfinite(information), jnp.clip(information, *_INFORMATION), 1)

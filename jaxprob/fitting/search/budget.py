@@ -16,6 +16,7 @@ first run soon reached the optimum that still leads.
 """
 
 import dataclasses
+import math
 
 import jax
 import numpy as np
@@ -96,6 +97,9 @@ class Budget:
     work_of_a_full_pass: float
     """The work of one step of one run on all the rows, and not on a subsample."""
 
+    most_runs: float = math.inf
+    """At an effort of 1 the search ends after so many runs, having no other kinds of start."""
+
     @property
     def steps_of_a_rival(self) -> int:
         """How many steps on all the rows each rival of a subsample's leader takes. It may be 0.
@@ -117,10 +121,10 @@ class Budget:
         """Return whether the search is over. `docs/fitting.md` has these rules as a table.
 
         It is over if it has stopped gaining, if it has used up its work and its last round gained
-        nothing, or in any case at `_OVERDRAFT` times that work. The first two wait for a least
-        number of runs. A search that `is_brief` ends as soon as it has made that many. `settings`
-        gives that flag, which `select` sets for a candidate that deserves only one race, and the
-        `effort`.
+        nothing, or in any case at `_OVERDRAFT` times that work or at `most_runs`. The first two
+        wait for a least number of runs. A search that `is_brief` ends as soon as it has made that
+        many. `settings` gives that flag, which `select` sets for a candidate that deserves only one
+        race, and the `effort`.
         """
         effort, runs = settings.effort, standings.runs
         has_stopped_gaining = self._has_stopped_gaining(standings, effort)
@@ -130,7 +134,8 @@ class Budget:
         share_spent = standings.steps / (effort * self.affordable_steps)
         is_out_of_work = settings.is_brief | ((share_spent > 1) & ~standings.has_just_gained)
         is_out_of_work &= runs >= effort * _FEWEST_RUNS
-        return has_stopped_gaining | is_out_of_work | (share_spent > _OVERDRAFT)
+        is_exhausted = (share_spent > _OVERDRAFT) | (runs >= effort * self.most_runs)
+        return has_stopped_gaining | is_out_of_work | is_exhausted
 
     def _has_stopped_gaining(self, standings: Standings, effort: Number) -> Flag:
         """Return whether enough runs in a row have failed to beat the leader.

@@ -309,6 +309,10 @@ def _judged(
     floored, faults = diagnostics.floored, diagnostics.floored + diagnostics.empty
     # The objective has paid only the stepped share of the prior's cost. The merit pays it all.
     merit = objective - cost * (1 / STEPPED_SHARE - 1)
+    # A model's own penalty takes back at most what the run has gained, so that the winner is never
+    # below any start.
+    gain = jnp.where(run.merit > -jnp.inf, merit - run.merit, 0)
+    merit -= jnp.clip(gain, 0, run.trial.search_penalty())
     merit = jnp.where(jnp.isfinite(merit), merit, -jnp.inf)
     better = run._replace(
         model=following, objective=objective, merit=merit, floored=floored, faults=faults

@@ -169,8 +169,10 @@ def _budget(
         components, slots, columns = groups.k, groups.slots, groups.rows.features.shape[-1]
     else:
         components = slots = problem.family.component_count()
-        columns = data.width
+        columns = max(data.width * data.known_size // data.positions, 1)
     budget = budget_for(first, components, slots, columns, rows=data, whole=problem.data)
+    if (starts := problem.family.distinct_starts()) > 1:
+        budget = dataclasses.replace(budget, most_runs=starts)
     return dataclasses.replace(budget, race_size=1, lanes=1) if certainly(is_decided) else budget
 
 

@@ -129,11 +129,13 @@ def _best_on_all_rows(search: Search, best: Optima, is_close: AnyArray) -> Final
 
     `is_close` `(PLACES,)` says which of the `best` optima of the subsample are within its noise of
     the leader. If the second is known not to be, the leader wins without any such steps. Either way
-    the winner is first widened a little, to lose any zero that suits only the subsample.
+    the winner is first widened a little, to lose any zero that suits only the subsample. A family
+    with no groups has no classes for a subsample to miss, so its leader wins as it is.
     """
-    assert search.groups is not None
     optima = _as_finalists(best)
     leader, is_in_doubt = take(optima, 0), is_close[1]
+    if search.groups is None:
+        return leader
     if certainly(~is_in_doubt):
         return _widened(search.groups, leader)
     return _best_rival(search, _rivals(search, optima, leader, is_close, is_in_doubt), leader)

@@ -5,7 +5,8 @@ the variables, written as combinations of `n` independent standard normals. A ro
 many orders of magnitude as its covariance, and no step on it can make a variance negative. So
 float32 serves where `R @ R.T` would round to a matrix that is not positive definite.
 
-Gaussians that hold a `scale_tril` work by these functions. Arrays may have any leading axes.
+Gaussians that hold a `scale_tril` work by these functions, as does Kalman's filter. Arrays may have
+any leading axes.
 """
 
 from typing import Any
@@ -14,8 +15,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxprob.numerics.algebra.linalg import diagonal, matmul
+from jaxprob.numerics.algebra.linalg import diagonal, matmul, outer
 from jaxprob.numerics.execution import loops
+
+# A variance that is left is rounding if it is under this many machine epsilons of the whole.
+_PIVOT_ROUNDING = 4
 
 
 @jax.custom_jvp
@@ -38,6 +42,30 @@ def _triangular_inverse_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tu
     """Differentiate the inverse by its formula, so that the loop need not be stored."""
     inverse = triangular_inverse(*primals)
     return inverse, -matmul(matmul(inverse, jnp.tril(tangents[0])), inverse)
+
+
+def semidefinite_root(covariances: Array, least: float | None = None) -> Array:
+    """Return the Cholesky factors of `covariances` `(..., m, m)`, which may be singular.
+
+    A variable that the earlier ones explain to within rounding gets a column of zeros, and its own
+    variance has no gradient. If `least` is given, it keeps that much variance of its own instead.
+    """
+    size, eps = covariances.shape[-1], jnp.finfo(covariances.dtype).eps
+    rounding = _PIVOT_ROUNDING * eps * lax.stop_gradient(diagonal(covariances))
+    index = jnp.broadcast_to(jnp.arange(size), rounding.shape)
+
+    def eliminate(rest: Array, j: Array) -> tuple[Array, Array]:
+        """Return the covariance given variable `j` too, and its column of the factor."""
+        column = rest[..., j]
+        pivot = column[..., j, None] if least is None else jnp.maximum(column[..., j, None], least)
+        is_new = pivot > rounding[..., j, None]
+        column = jnp.where(index == j, pivot, column) * lax.rsqrt(jnp.where(is_new, pivot, 1))
+        column = jnp.where(is_new & (index >= j), column, 0)
+        return rest - outer(column, column), column
+
+    columns = loops.scan(eliminate, (covariances + covariances.mT) / 2, jnp.arange(size))[1]
+    # NaN fails every comparison above, and must not pass for a variance of zero.
+    return jnp.moveaxis(columns, 0, -1) + 0 * covariances
 
 
 def with_positive_diagonal(lower: Array) -> Array:

@@ -137,6 +137,13 @@ class Domain:
         """Return the nearest values in which tied entries are equal. By default none is tied."""
         return values
 
+    def movable(self, values: Any) -> Any:
+        """Return about the same `values`, in a form from which `constrain` can reach a maximum.
+
+        A move keeps a tie but makes none, so by default these are the tied values.
+        """
+        return self.tie(values)
+
     def linked(self, name: str, values: Any, mask: Any) -> Any:
         """Return the user's `mask` of the field `name`, widened to all the entries that it fixes.
 

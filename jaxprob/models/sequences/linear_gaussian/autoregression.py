@@ -40,7 +40,8 @@ from jaxprob.models.sequences.linear_gaussian.autoregression_e_step import (
     AutoregressionEStep,
     Statistics,
 )
-from jaxprob.models.sequences.linear_gaussian.kalman import Dynamics, Sensor, Step
+from jaxprob.models.sequences.linear_gaussian.kalman.dynamics import Dynamics, Sensor, Step
+from jaxprob.models.sequences.linear_gaussian.kalman.system import System
 from jaxprob.models.sequences.linear_gaussian.lag_regression import (
     WHITENING,
     LagRegression,
@@ -53,7 +54,6 @@ from jaxprob.models.sequences.linear_gaussian.lag_regression import (
 )
 from jaxprob.models.sequences.linear_gaussian.least_squares import standardized_normal
 from jaxprob.models.sequences.linear_gaussian.marginals import Forecast
-from jaxprob.models.sequences.linear_gaussian.state_space_e_step import System
 from jaxprob.models.tables.gaussian.prior import ShrinkingModel, prior_of
 from jaxprob.numerics.algebra.linalg import diagonal, diagonal_matrix
 from jaxprob.numerics.algebra.stationarity import stationary_mean
@@ -69,16 +69,14 @@ from jaxprob.protocol.model import Model, as_stack
 from jaxprob.protocol.parameters.declared import Declared, refined
 from jaxprob.protocol.parameters.fields import constant, held, parameter, static
 from jaxprob.protocol.parameters.predictors import Linear
-from jaxprob.protocol.parameters.pytree import pytree
+from jaxprob.protocol.parameters.pytree import pytree, unstack
 from jaxprob.protocol.results.fit import Diagnostics
 from jaxprob.protocol.support import REALS, Support
 from jaxprob.runtime.errors import whole_number
 from jaxprob.runtime.tracing import namespace
 
-# In `linear_system`, a value that is known has this share of the noise as its variance. Zero would
-# make the filter's covariances singular.
-_EXACT = 1e-5
-# There, a value about which nothing is known has this many times the noise as its variance.
+# In `linear_system`, a value about which nothing is known has this many times the noise as its
+# variance.
 _VAGUE = 1e3
 # A mean within this many of the data's standard deviations is a fair guess at its first values.
 _NEAR = 3.0
@@ -351,7 +349,7 @@ class Autoregression(ShrinkingModel, WhitensLags, HasResiduals, Forecasts):
         """A lone model in companion form, as a state-space model.
 
         The state is the latest `order` values, or one if the order is 0, less `center`. A step
-        predicts the newest and shifts the others along, and the sensor reads the newest almost
+        predicts the newest and shifts the others along, and the sensor reads the newest
         exactly. The first state is vague, about `_first_guess`. Kalman's filter runs on this form
         to forecast, and to fill gaps.
         """
@@ -359,10 +357,10 @@ class Autoregression(ShrinkingModel, WhitensLags, HasResiduals, Forecasts):
         size = max(self.order, 1) * d
         matrix = jnp.eye(size, k=-d, dtype=dtype).at[:d, : self.order * d].set(self._slopes.T)
         scales = jnp.tile(diagonal(self.noise), size // d)
-        noise = jnp.diag(_EXACT * scales).at[:d, :d].set(self.noise)
+        noise = jnp.zeros_like(matrix).at[:d, :d].set(self.noise)
         step = Step(matrix, jnp.pad(self._drift, (0, size - d)), noise)
         first = (self._first_guess - self.center[None]).ravel(), jnp.diag(_VAGUE * scales)
-        sensor = Sensor(jnp.eye(d, size, dtype=dtype), _EXACT * self.noise)
+        sensor = Sensor(jnp.eye(d, size, dtype=dtype), jnp.zeros(d, dtype))
         return System(Dynamics(*first, step), sensor, self.center)
 
     @property
@@ -411,7 +409,7 @@ class Autoregression(ShrinkingModel, WhitensLags, HasResiduals, Forecasts):
 
         `markov.forecast` appends missing positions to `x`, and keeps their predictions.
         """
-        return self.linear_system.predictions(x)
+        return unstack(self.linear_system.predictions(x[None]))
 
     @property
     def entries_of_a_prediction(self) -> int:

@@ -32,7 +32,7 @@ from jaxprob.models.sequences.linear_gaussian.lag_regression import (
     is_measured,
     weighted_moments,
 )
-from jaxprob.models.sequences.linear_gaussian.state_space_e_step import StateSpaceEStep
+from jaxprob.models.sequences.linear_gaussian.state_space.e_step import StateSpaceEStep
 from jaxprob.models.tables.gaussian.quadratic import Moments
 from jaxprob.numerics.algebra.linalg import cholesky, einsum, factor_of, log_determinant, matmul
 from jaxprob.numerics.execution.blocks import long_sum
@@ -180,7 +180,7 @@ class AutoregressionEStep(EStep):
         """
         return unrolled(recipes, self.factor.shape[1], given)
 
-    def _smoother(self, hidden: Any) -> EStep:
+    def _smoother(self, hidden: Any) -> StateSpaceEStep:
         """Return the E-step of the models' state-space form, which can fill gaps.
 
         Its methods for that read only the values in `hidden`. Raise if those are an HMM's windows.
@@ -196,8 +196,11 @@ class AutoregressionEStep(EStep):
 
     def fill(self, hidden: Any, responsibilities: Array) -> Array:
         """Return the sequences with Kalman's smoothed means in their gaps, averaged over models."""
-        return self._smoother(hidden).fill(hidden, responsibilities)
+        return einsum(
+            "kr,krtd->rtd", responsibilities, self._smoother(hidden).filled(Block(hidden[0]))
+        )
 
     def fill_at_random(self, key: Array, hidden: Any, component: Array) -> Array:
         """Return the sequences with a joint draw of their gaps, each under its `component`."""
-        return self._smoother(hidden).fill_at_random(key, hidden, component)
+        draws = self._smoother(hidden).filled(Block(hidden[0]), key)
+        return draws[component, jnp.arange(len(component))]

@@ -42,9 +42,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxprob.models.sequences.linear_gaussian import kalman
 from jaxprob.models.sequences.linear_gaussian.gaussian_chain_e_step import GaussianChainEStep
-from jaxprob.models.sequences.linear_gaussian.kalman import Dynamics, Step
+from jaxprob.models.sequences.linear_gaussian.kalman.dynamics import Dynamics, Step
+from jaxprob.models.sequences.linear_gaussian.kalman.system import System
 from jaxprob.models.sequences.linear_gaussian.lag_regression import (
     WHITENING,
     LagRegression,
@@ -60,10 +60,11 @@ from jaxprob.models.sequences.linear_gaussian.least_squares import (
     standardized_normal,
     with_imaginary_start,
 )
+from jaxprob.models.sequences.linear_gaussian.marginals import GaussianMarginals
 from jaxprob.models.tables.gaussian.covariance import Ellipsoids
 from jaxprob.models.tables.gaussian.prior import Prior, ShrinkingModel
 from jaxprob.models.tables.gaussian.quadratic import Moments
-from jaxprob.numerics.algebra.linalg import diagonal, diagonal_matrix, factor_of
+from jaxprob.numerics.algebra.linalg import diagonal, diagonal_matrix, factor_of, outer
 from jaxprob.numerics.constraints.bijectors import Free, move_covariances, move_vectors
 from jaxprob.numerics.constraints.floors import rounding_of
 from jaxprob.protocol.blocks import Columns
@@ -175,7 +176,7 @@ class GaussianChain(ShrinkingModel, HasFirstState, WhitensLags, HasResiduals):
 
     @property
     def dynamics(self) -> Dynamics:
-        """The first state and the steps, as Kalman's filter in `kalman.py` takes them.
+        """The first state and the steps, as Kalman's filter in `kalman/` takes them.
 
         The E-step fills gaps and draws by them, and the verbs of `markov/` query them.
         """
@@ -373,8 +374,8 @@ class GaussianChain(ShrinkingModel, HasFirstState, WhitensLags, HasResiduals):
         Each is the error of Kalman's prediction from the earlier positions, over its standard
         deviation. The filter takes no sensor, since the states themselves are observed.
         """
-        gains, filtered = kalman.filtered(self.dynamics, None, x)
-        return (x - filtered.predicted) / jnp.sqrt(diagonal(gains.predicted))
+        mean, covariance = System.observed_directly(self.dynamics).filter(x[None]).predicted()
+        return (x - mean[0]) / jnp.sqrt(diagonal(covariance[0]))
 
     def summary_arrays(self, at: Place) -> Iterator[NamedArray]:
         """Yield a table for each parameter, whose rows repeat for each step if there are several.
@@ -390,6 +391,14 @@ class GaussianChain(ShrinkingModel, HasFirstState, WhitensLags, HasResiduals):
         yield at.table("offset", self.offset, later)
         places = np.indices((steps or 1, len(columns), len(columns)))[1:]
         yield at.table("noise", self.noise, later, columns).as_covariances(*places)
+
+    def smoothed_at(self, x: Array) -> GaussianMarginals:
+        """Return each state's distribution, given what the sequence `(length, d)` shows."""
+        mean, covariance = System.observed_directly(self.dynamics).filter(x[None]).smoothed()
+        is_gap = jnp.isnan(x)
+        return GaussianMarginals(
+            jnp.where(is_gap, mean[0], x), covariance[0] * outer(is_gap, is_gap)
+        )
 
 
 @pytree
@@ -409,7 +418,7 @@ class _WhitenedChain(GaussianChain, Adjusted):
 
     @property
     def dynamics(self) -> Dynamics:
-        """The parameters as `kalman.py` takes them, which needs the turn folded in."""
+        """The parameters as `kalman/` takes them, which needs the turn folded in."""
         return self.plain_form().dynamics
 
     def _holding_regression(self, regression: LagRegression) -> GaussianChain:

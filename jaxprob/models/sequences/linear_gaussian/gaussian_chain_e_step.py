@@ -29,16 +29,17 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxprob.models.sequences.discrete_chain.recursions import before_padding
-from jaxprob.models.sequences.linear_gaussian import kalman
-from jaxprob.models.sequences.linear_gaussian.kalman import Dynamics
+from jaxprob.models.sequences.linear_gaussian.kalman.dynamics import Dynamics, simulate
+from jaxprob.models.sequences.linear_gaussian.kalman.lanes import product, sandwich, transposed
+from jaxprob.models.sequences.linear_gaussian.kalman.smoothing import smoothed_uncertainty
+from jaxprob.models.sequences.linear_gaussian.kalman.system import System, in_rows
 from jaxprob.models.sequences.linear_gaussian.lag_regression import (
     CentredRegression,
     LagRegression,
     weighted_moments,
 )
 from jaxprob.models.tables.gaussian.quadratic import Moments
-from jaxprob.numerics.algebra.linalg import einsum, factor_of, log_determinant, matmul
-from jaxprob.numerics.columns import split_missing
+from jaxprob.numerics.algebra.linalg import einsum, factor_of, log_determinant, matmul, outer
 from jaxprob.numerics.execution.blocks import long_sum
 from jaxprob.numerics.functions.special import LOG_TWO_PI
 from jaxprob.protocol.blocks import Block
@@ -121,30 +122,21 @@ def _score_at_gaps(chain: Dynamics, x: Array) -> Array:
     before it. The filter could score the others too, but beside a trend its predictions lose
     digits.
     """
-
-    def of_sequence(row: Array, is_left_out: Array) -> Array:
-        """Filter one `row`, and add up the log-densities where `is_left_out` `(length,)`."""
-        gains = kalman.gains_of(chain, None, split_missing(row)[1])
-        return kalman.follow(chain, None, gains, row, is_left_out).log_density
-
     _, has_first, has_step = _whole(x)
-    return jax.vmap(of_sequence)(x, ~jnp.concatenate([has_first[:, None], has_step], 1))
+    scores = System.observed_directly(chain).filter(x).means.log_densities.T
+    return long_sum(jnp.where(jnp.concatenate([has_first[:, None], has_step], 1), 0, scores))
 
 
 def _uncertainty_of_pairs(
-    steps: LagRegression, earlier: Array, lagged: Array, later: Array
+    steps: LagRegression, earlier: Array, cross: Array, residual: Array
 ) -> Array:
     """Return the covariance `(steps, 2 d, 2 d)` of (whitened previous state, residual).
 
-    The residual is `x[t + 1] - x[t] @ slopes` less a constant. So the result is linear in
-    `earlier = Cov(x[t])`, `lagged = Cov(x[t], x[t + 1])` and `later = Cov(x[t + 1])`, which may
-    therefore be weighted sums over moves. Each is `(steps, d, d)`.
-
-    The E-step adds this to the products of the filled values, to make those an expectation.
+    `earlier` is that of the previous state, `residual` that of the move's noise, and `cross` that
+    between the two. Each is `(steps, d, d)`, and may be a weighted sum over moves. The E-step adds
+    the result to the products of the filled values, to make those an expectation.
     """
-    factor, slopes = steps.whitening[..., 1:], steps.slopes
-    cross = lagged - matmul(earlier, slopes)
-    residual = later - matmul(lagged.mT, slopes) - matmul(slopes.mT, cross)
+    factor = steps.whitening[..., 1:]
     inputs, cross = matmul(matmul(factor, earlier), factor.mT), matmul(factor, cross)
     return jnp.block([[inputs, cross], [cross.mT, residual]])
 
@@ -159,8 +151,8 @@ def sufficient_statistics(
     `v = (whitened x[t], residual of x[t + 1])`. Only what `x` holds whole is counted. Both results
     have a leading axis of steps, which for the first states has length 1.
 
-    If gaps were filled with conditional means, `uncertainty` holds the covariance of each state and
-    that of each state with the next, as `_completed` gives them. They are added to `sum w v v'`,
+    If gaps were filled with conditional means, `uncertainty` holds the covariances of the states
+    and the moves, as `_completed` gives them. They are added to `sum w v v'`,
     which makes it an expectation.
     """
     x, has_first, has_step = _whole(x)
@@ -170,8 +162,8 @@ def sufficient_statistics(
     vectors = jnp.concatenate([steps.whitened(chain.by_step(x[:, :-1])), chain.residuals(x)], 2)
     pairs = weighted_moments(vectors, of_moves)
     if uncertainty is not None:
-        covariances, lagged = uncertainty
-        by_step = map(chain.by_step, (covariances[:, :-1], lagged, covariances[:, 1:]))
+        covariances = uncertainty[0]
+        by_step = (chain.by_step(array[:, :-1]) for array in uncertainty)
         more = _uncertainty_of_pairs(steps, *(einsum("sn,snij->sij", of_moves, a) for a in by_step))
         pairs = pairs._replace(second=pairs.second + more)
         more = einsum("sn,nij->sij", of_first, covariances[:, 0])
@@ -181,24 +173,24 @@ def sufficient_statistics(
     return first, jax.tree.map(lambda a: jnp.pad(a, [(0, unused)] + [(0, 0)] * (a.ndim - 1)), pairs)
 
 
-def _smooth(chain: Dynamics, x: Array) -> tuple[Array, Array, Array]:
-    """Return `x` with conditional means in its gaps, and the covariances of its states.
-
-    Those are of each state `(rows, length, d, d)`, and of each with the next. This is Kalman's
-    smoother for each sequence, from which EM and `impute` take their guesses.
-    """
-    return jax.vmap(kalman.smooth, (None, 0))(chain, x)
-
-
 def _completed(chain: Dynamics, x: Array) -> tuple[Array, Any]:
     """Return `x` with conditional means in its gaps, and their uncertainty. Padding stays NaN.
 
-    The uncertainty is the covariances `(rows, length, d, d)` of the states, and those
-    `(rows, length - 1, d, d)` of each state with the next. EM takes its statistics from the
+    The uncertainty is three covariances `(rows, length, d, d)`: that of each state, that between it
+    and the noise of the move out of it, and that of the noise. EM takes its statistics from the
     completed sequences, and the NaN keeps their padding from being counted.
     """
-    means, *uncertainty = _smooth(chain, x)
-    return jnp.where(before_padding(~jnp.isnan(x).all(2))[..., None], means, jnp.nan), uncertainty
+    system = System.observed_directly(chain)
+    filtered, root = system.filter(x), system.moves(x.shape[1]).root
+    found = smoothed_uncertainty(filtered.gains, jnp.ones_like(filtered.gains.log_volume))
+    is_gap = jnp.isnan(x)
+    states, crossed, noise = map(
+        in_rows,
+        (found.states, product(found.crossed, transposed(root)), sandwich(root, found.noise_units)),
+    )
+    means = jnp.where(is_gap, in_rows(filtered.states()), x)
+    uncertainty = states * outer(is_gap, is_gap), crossed * is_gap[..., None], noise
+    return jnp.where(before_padding(~is_gap.all(2))[..., None], means, jnp.nan), uncertainty
 
 
 class GaussianChainEStep(EStep):
@@ -265,13 +257,13 @@ class GaussianChainEStep(EStep):
     def _simulate(self, key: Array, rows: int, length: int) -> Array:
         """Return sequences `(k, rows, length, d)` from every chain, made from the same noise.
 
-        The draws ignore any data. `sampler` and `fill_at_random` then keep, for each row, the
-        sequence of its own chain.
+        The draws ignore any data. `sampler` then keeps, for each row, the sequence of its own
+        chain.
         """
         normal = jax.random.normal(
             key, (rows, length, self.chains.mean.shape[1]), self.chains.mean.dtype
         )
-        return jax.vmap(jax.vmap(kalman.simulate, (None, 0)), (0, None))(self.chains, normal)
+        return jax.vmap(jax.vmap(simulate, (None, 0)), (0, None))(self.chains, normal)
 
     def sampler(self, length: int | None) -> Sampler:
         def draw(key: Array, component: Array, covariates: Array | None = None) -> Array:
@@ -281,20 +273,15 @@ class GaussianChainEStep(EStep):
 
         return draw
 
+    def _filled(self, x: Array, key: Array | None) -> Array:
+        """Return `(k, rows, length, d)`: each chain's smoothed means, or with a key its draws."""
+        each = jax.vmap(lambda chain: System.observed_directly(chain).filter(x).states(key))
+        return jnp.moveaxis(each(self.chains), -1, 1)
+
     def fill(self, hidden: Array, responsibilities: Array) -> Array:
         """Return the smoothed means `(rows, length, d)`, averaged over the chains."""
-        means = jax.vmap(_smooth, (0, None))(self.chains, hidden)[0]
-        return einsum("kr,krtd->rtd", responsibilities, means)
+        return einsum("kr,krtd->rtd", responsibilities, self._filled(hidden, None))
 
     def fill_at_random(self, key: Array, hidden: Array, component: Array) -> Array:
-        """Return a draw `(rows, length, d)` of each sequence, given its observed values.
-
-        It is a free draw plus the smoothed difference between the data and that draw. The
-        difference has a mean of zero, so it is smoothed under a chain with no first mean and no
-        offsets.
-        """
-        draws = self._simulate(key, *hidden.shape[:2])
-        steps = self.chains.steps._replace(offset=jnp.zeros_like(self.chains.steps.offset))
-        centred = self.chains._replace(mean=jnp.zeros_like(self.chains.mean), steps=steps)
-        moved = draws + jax.vmap(_smooth)(centred, hidden[None] - draws)[0]
-        return moved[component, jnp.arange(len(component))]
+        """Return a draw `(rows, length, d)` of each sequence, given its observed values."""
+        return self._filled(hidden, key)[component, jnp.arange(len(component))]

@@ -1,6 +1,6 @@
 """Steps that the M-steps of the linear-Gaussian models are made of.
 
-`state_space.py` solves its two regressions with `regress`, and `lag_regression.py` shares
+`state_space/m_step.py` solves its two regressions with `regress`, and `lag_regression.py` shares
 `estimated_noise`. The other functions serve `fit_online`, first states and acceleration.
 
 Each regression has `p` inputs and `d` outputs, for a stack of `k` models. Its statistics are
@@ -126,17 +126,22 @@ def refitted(pairs: Moments, shift: Array, noise: Array) -> Moments:
     return pairs._replace(first=jnp.pad(inputs.first, [*margins, (0, d)]), second=second)
 
 
+def imaginary_share(first: Moments) -> Array:
+    """Return `(k, 1)`: the weight of an imaginary first state, beside the real ones in `first`.
+
+    It is 1 beside a single sequence, and falls in a straight line to 0 at
+    `_ENOUGH_SEQUENCES * (d + 1)` sequences. A few alone would give a singular covariance.
+    """
+    enough = _ENOUGH_SEQUENCES * (first.first.shape[1] + 1)
+    return jnp.clip((enough - first.share) / (enough - 1), 0, 1)
+
+
 def with_imaginary_start(first: Moments, states: Moments) -> Moments:
     """Return the moments of the `first` states, with one more that is spread as all `states` are.
 
-    Both are sums about the same point. The imaginary state has a weight of 1 beside a single
-    sequence, which falls in a straight line to 0 at `_ENOUGH_SEQUENCES * (d + 1)` sequences.
-
-    A few sequences alone would give the first state a singular covariance.
+    Both are sums about the same point.
     """
-    d = first.first.shape[1]
-    enough = _ENOUGH_SEQUENCES * (d + 1)
-    factor = ratio(jnp.clip((enough - first.share) / (enough - 1), 0, 1), states.share)
+    d, factor = first.first.shape[1], ratio(imaginary_share(first), states.share)
     return Moments(
         share=first.share + factor * states.share,
         weight=first.weight + factor * states.weight,

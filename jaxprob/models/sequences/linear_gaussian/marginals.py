@@ -1,6 +1,6 @@
 """The normal distributions, by position, that inference on a linear-Gaussian model returns.
 
-Both records are public, as `markov.GaussianMarginals` and `markov.Forecast`.
+The records are public, as `markov.GaussianMarginals`, `markov.Belief` and `markov.Forecast`.
 """
 
 from statistics import NormalDist
@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
+from jaxprob.numerics.algebra.linalg import matmul
+from jaxprob.protocol.parameters.pytree import pytree
 from jaxprob.runtime.errors import non_negative
 from jaxprob.runtime.tracing import namespace
 
@@ -22,6 +24,29 @@ class GaussianMarginals(NamedTuple):
 
     mean: Array
     covariance: Array
+
+
+@pytree
+class Belief:
+    """What `markov.update` knows of a hidden normal state, after the rows so far.
+
+    Attributes:
+        mean: `(states,)`.
+        root: `(states, states)`, a square root of the covariance. It keeps digits that the
+            covariance would lose beside a vague state, so the next update works from it.
+
+    >>> level = jp.StateSpace([0.0], [[4.0]], [[1.0]], [[1.0]], [[1.0]], [0.0], [4.0])
+    >>> jp.markov.update(level, None, [2.0]).covariance.round(3).tolist()
+    [[2.0]]
+    """
+
+    mean: Array
+    root: Array
+
+    @property
+    def covariance(self) -> Array:
+        """The covariance `(states, states)` of the state."""
+        return matmul(self.root, self.root.mT)
 
 
 class Forecast(NamedTuple):
