@@ -26,6 +26,7 @@ from jaxprob.protocol.blocks import Block
 from jaxprob.protocol.capabilities import HasContinuousStates
 from jaxprob.protocol.e_step import Form
 from jaxprob.protocol.model import Model
+from jaxprob.protocol.support import Support
 from jaxprob.protocol.titles import is_dict_of_parts
 from jaxprob.protocol.validation import checked_model
 from jaxprob.protocol.verb import verb
@@ -63,10 +64,13 @@ def update(model: Model, belief: Any, row: Any, *, covariates: ArrayLike | None 
         raise ValueError(
             "the emissions depend on earlier rows, which a belief does not hold: use markov.filter"
         )
-    inputs = None if covariates is None else _as_sequence(covariates, "covariates")
+    inputs = None
+    if covariates is not None:
+        inputs = _as_sequence(covariates, "covariates", model.covariate_support())
     # Loading lets covariates be missing beside a missing row, but here there are none to keep.
     rows_of_covariates(model, None if inputs is None else inputs[0])
-    rows = load_rows(model, Block(_as_sequence(row, "row"), inputs), name="row", pad=False)
+    values = _as_sequence(row, "row", model.data_support())
+    rows = load_rows(model, Block(values, inputs), name="row", pad=False)
     if not isinstance(model, HMMBase):
         return _next_normal(model, _checked_normal(model, belief), rows)
     if belief is not None:
@@ -74,14 +78,19 @@ def update(model: Model, belief: Any, row: Any, *, covariates: ArrayLike | None 
     return warn_if_impossible(*_next_probabilities(model, belief, rows))
 
 
-def _as_sequence(row: Any, name: str) -> Any:
-    """Return a row `(d,)`, a number, or a dict of those, as one sequence `(1, 1, d)` of it."""
+def _as_sequence(row: Any, name: str, support: Any) -> Any:
+    """Return a row `(d,)`, a number, or a dict of those, as one sequence `(1, 1, d)` of it.
+
+    Raise if it lacks the columns of its `support`. Loading refuses a dict with the wrong keys.
+    """
     if is_dict_of_parts(row):
-        return {key: _as_sequence(row[key], f"{name}[{key!r}]") for key in row}
+        supports = support if isinstance(support, dict) else {}
+        return {key: _as_sequence(row[key], f"{name}[{key!r}]", supports.get(key)) for key in row}
     array = read_array(row, name)
-    if array.ndim > 1:
+    columns = support.columns if isinstance(support, Support) else array.size
+    if array.ndim > 1 or array.size != columns:
         raise ValueError(
-            f"{name} must have shape (columns,), not {array.shape}: a sequence goes through "
+            f"{name} must have shape ({columns},), not {array.shape}: a sequence goes through "
             "markov.filter, and a batch through vmap"
         )
     return array.reshape(1, 1, -1)

@@ -217,7 +217,7 @@ class TestTrends:
 
 class TestKnownStructure:
     def test_the_local_level_of_the_nile(self):
-        """Durbin and Koopman (2012, section 2.10.3) give these two variances."""
+        """The two variances are the textbook values for this series."""
         nile = sm.datasets.nile.load_pandas().data["volume"]
         start = jp.StateSpace([0.0], [[1e10]], [[1.0]], [[1e4]], [[1.0]], [0.0], [[1e4]])
         known = ["initial_mean", "initial_covariance", "transition", "loadings", "mean"]
@@ -486,6 +486,7 @@ class TestOneRowAtATime:
             (TypeError, "an HMM or a StateSpace", (jp.Poisson([1.0]), None, [0])),
             (TypeError, "belief must be", (tracker(), np.zeros(2), [0.0])),
             (ValueError, "belief.mean must have shape", (tracker(), wide, [0.0])),
+            (ValueError, r"shape \(1,\), not \(2,\)", (tracker(), None, [0.0, 1.0])),
             (ValueError, "markov.filter", (tracker(), None, np.zeros((4, 1)))),
         ]:
             with pytest.raises(error, match=words):
