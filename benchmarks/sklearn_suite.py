@@ -13,6 +13,7 @@ from jaxprob import sklearn as ours
 
 _MODULES = (
     "mixture.tests.test_gaussian_mixture",
+    "mixture.tests.test_bayesian_mixture",
     "decomposition.tests.test_fastica",
     "decomposition.tests.test_factor_analysis",
     "neighbors.tests.test_kde",
@@ -20,6 +21,7 @@ _MODULES = (
 
 if __name__ == "__main__":
     mixture.GaussianMixture, neighbors.KernelDensity = ours.GaussianMixture, ours.KernelDensity
+    mixture.BayesianGaussianMixture = ours.BayesianGaussianMixture
     decomposition.FastICA, decomposition.FactorAnalysis = ours.FastICA, ours.FactorAnalysis
     options = ["-q", "-c", os.devnull, "-p", "no:cacheprovider", *sys.argv[1:], "--pyargs"]
     sys.exit(pytest.main([*options, *(f"sklearn.{name}" for name in _MODULES)]))

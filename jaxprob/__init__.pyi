@@ -6,6 +6,8 @@ from .fitting.solvers.kmeans import KMeans, kmeans
 from .fitting.solvers.online import fit_online
 from .frames.inspection import schema
 from .frames.schema import Schema
+from .models.bayesian.family import bayesian_mixture
+from .models.bayesian.model import BayesianMixture
 from .models.ica.family import ica
 from .models.ica.model import ICA
 from .models.kde.family import kde
@@ -80,6 +82,7 @@ __all__ = [
     "KDE",
     "Autoregression",
     "Batch",
+    "BayesianMixture",
     "Bernoulli",
     "Bootstrap",
     "Categorical",
@@ -120,6 +123,7 @@ __all__ = [
     "align",
     "amari_distance",
     "autoregression",
+    "bayesian_mixture",
     "bernoulli",
     "beta",
     "bic",

@@ -21,6 +21,15 @@ import numpy as np
 
 from jaxprob.frames.record import describe_schema, rebuild_schema
 from jaxprob.frames.schema import Schema
+from jaxprob.models.bayesian.dirichlet import (
+    BayesianBernoulli,
+    BayesianCategorical,
+    BayesianMultinomial,
+)
+from jaxprob.models.bayesian.model import BayesianMixture
+from jaxprob.models.bayesian.normal import BayesianGaussian
+from jaxprob.models.bayesian.predictive import DirichletMultinomial, GammaPoisson, IndependentT
+from jaxprob.models.bayesian.rates import BayesianPoisson
 from jaxprob.models.ica.model import ICA
 from jaxprob.models.kde.model import KDE
 from jaxprob.models.sequences.discrete_chain.model import MarkovChain
@@ -82,6 +91,9 @@ _MODELS: dict[str, Any] = {
         *(HMM, KDE, MarkovChain, Mixture, Poisson, Product, StudentT),
         *(GatedMixture, NoisyMixture, Regression, Univariate),
         *(Autoregression, GatedHMM, Multinomial, StateSpace, ZeroInflated),
+        *(BayesianMixture, BayesianGaussian, BayesianPoisson),
+        *(BayesianBernoulli, BayesianCategorical, BayesianMultinomial),
+        *(DirichletMultinomial, GammaPoisson, IndependentT),
     )
 }
 

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 import jaxprob as jp
+from jaxprob.protocol.parameters.pytree import stack
 from tests.support import KEY, assert_close, grouped, with_missing
 
 ROWS, STEPS, DRAWS = 400, 40, 20_000
@@ -114,6 +115,13 @@ CASES |= {
     "shared-shape": (jp.mixture(jp.gaussian("VEI"), 2), reals),
     "nested": (jp.mixture(jp.mixture(jp.gaussian("spherical", tied=True), 2), 2), reals),
 }
+# These hold a posterior. Their E-step gives a lower bound, and they have no free parameters.
+BAYESIAN = {
+    f"bayesian-{name}": (jp.bayesian_mixture(FAMILIES[name][0], 2), FAMILIES[name][1])
+    for name in ("full", "spherical", "bernoulli", "multinomial", "product")
+}
+BAYESIAN["bayesian-tied"] = jp.bayesian_mixture(jp.gaussian(tied=True), 2), reals
+CASES |= BAYESIAN
 ROW_CASES = tuple(CASES)
 CASES |= {
     "markov_chain": (jp.markov_chain(2, order=2), states),
@@ -173,9 +181,8 @@ def case_of(name, missing=0.15):
     rng = np.random.default_rng(0)
     group = rng.integers(4 if name == "nested" else 2, size=ROWS)
     x, weights = with_missing(make(rng, group), missing), rng.uniform(0.5, 2, ROWS)
-    labels = (
-        np.where(rng.random(ROWS) < 0.5, group % 2, -1) if isinstance(family, jp.mixture) else None
-    )
+    takes_labels = isinstance(family, jp.mixture | jp.bayesian_mixture)
+    labels = np.where(rng.random(ROWS) < 0.5, group % 2, -1) if takes_labels else None
     if not missing:
         return Case(x, weights, labels, case_of(name).start)
     # Lopsided weights give a poor start, so that there is something to climb.
@@ -187,6 +194,11 @@ def case_of(name, missing=0.15):
 def fitted(name):
     case = case_of(name)
     return functools.reduce(lambda model, _: case.em(model).model, range(8), case.start)
+
+
+def objective(model, log_likelihood):
+    """What EM climbs: the total that the E-step gives `model`, and the term of any prior."""
+    return float(log_likelihood) + float(stack(model).prior_log_density())
 
 
 def assert_same_statistics(model, actual, expected):

@@ -7,6 +7,7 @@ import numpy as np
 from scipy import linalg, special, stats
 
 import jaxprob as jp
+from tests import bayesian_oracle
 
 
 def as_float64(tree):
@@ -23,6 +24,8 @@ def as_matrix(spread, d):
 
 def joint_scores(mixture, x):
     """`(n, k)`: log p(x, component)."""
+    if isinstance(mixture, jp.BayesianMixture):
+        return bayesian_oracle.joint_scores(mixture, x)
     with np.errstate(divide="ignore"):
         logs = np.log(np.asarray(mixture.weights, float))
     return np.stack([log + log_prob(component(mixture, i), x) for i, log in enumerate(logs)], 1)
@@ -44,7 +47,7 @@ def all_rows(sizes):
 
 def log_prob(model, x):
     model, x = as_float64(model), as_float64(x) if isinstance(x, dict) else np.asarray(x, float)
-    if isinstance(model, jp.Mixture):
+    if isinstance(model, jp.Mixture | jp.BayesianMixture):
         return special.logsumexp(joint_scores(model, x), axis=1)
     if isinstance(model, jp.Product):
         return sum(log_prob(part, x[name]) for name, part in model.parts.items())
@@ -64,6 +67,11 @@ def log_prob(model, x):
         return _autoregression_scores(model, x).sum(1)
     if isinstance(model, jp.ZeroInflated):
         return _inflated_scores(model, x)
+    if type(model).__name__ == "IndependentT":
+        return np.nansum(stats.t.logpdf(x, model.df, model.mean, model.scale**0.5), 1)
+    if type(model).__name__ == "GammaPoisson":
+        odds = model.exposure / (model.exposure + 1)
+        return np.nansum(stats.nbinom.logpmf(x, model.events, odds), 1)
     scores = np.zeros(len(x))
     patterns, pattern_of_row = np.unique(~np.isnan(x), axis=0, return_inverse=True)
     for index, seen in enumerate(patterns):
@@ -94,6 +102,9 @@ def _observed(model, x, seen):
         return stats.poisson.logpmf(x, model.rates[seen]).sum(1)
     if isinstance(model, jp.Multinomial):
         return stats.multinomial.logpmf(x, x.sum(1), model.probs[seen] / model.probs[seen].sum())
+    if type(model).__name__ == "DirichletMultinomial":
+        counts = x.astype(int)
+        return stats.dirichlet_multinomial.logpmf(counts, model.concentration[seen], counts.sum(1))
     if isinstance(model, jp.Categorical):
         return np.log(model.probs[np.flatnonzero(seen), x.astype(int)]).sum(1)
     return np.log(dense_table(model).sum(tuple(np.flatnonzero(~seen)))[tuple(x.astype(int).T)])

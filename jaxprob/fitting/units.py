@@ -23,10 +23,11 @@ from jaxprob.data.containers.stream import Data
 from jaxprob.data.transforms.basis import in_own_basis, into, magnifies_rounding, out_of, with_basis
 from jaxprob.data.transforms.centering import centered, with_centers
 from jaxprob.data.transforms.rounding import Rescored, score_with_last_bit
-from jaxprob.fitting.loop.passes import expect
+from jaxprob.fitting.loop.passes import expect, predictive_log_likelihood
 from jaxprob.numerics.constraints.floors import is_costly
 from jaxprob.protocol.blocks import Values
 from jaxprob.protocol.model import M, Model
+from jaxprob.protocol.posteriors import holds_posterior
 from jaxprob.protocol.results.fit import Fit, Status
 from jaxprob.runtime.programs import light_program
 from jaxprob.runtime.tracing import any_of, on_host, switch, without_gradient
@@ -62,10 +63,18 @@ def model_in_users_units(model: M, data: Data) -> M:
 
 
 def in_users_units(fit: Fit[M], data: Data) -> Fit[M]:
-    """Return `fit` with its model in the user's units, and the likelihood of that very model."""
-    if data.basis is None and data.centers is None:
+    """Return `fit` with its model in the user's units, and the likelihood of that very model.
+
+    That likelihood is always the one that `log_prob` gives. So a model that holds a posterior is
+    scored once more, by its predictive, and its lower bound stays in the `history`.
+    """
+    if data.basis is not None or data.centers is not None:
+        fit = with_converted_model(fit, model_in_users_units(fit.model, data), data)
+    if not holds_posterior(fit.model):
         return fit
-    return with_converted_model(fit, model_in_users_units(fit.model, data), data)
+    raw = with_centers(with_basis(data, None), None)
+    total = raw.sum(partial(predictive_log_likelihood, fit.model))
+    return fit._replace(log_likelihood=jax.device_put(total))
 
 
 def with_converted_model(fit: Fit, model: M, data: Data) -> Fit[M]:

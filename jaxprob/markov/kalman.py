@@ -64,6 +64,7 @@ def kalman_smoother(
     *,
     state_offset: ArrayLike = 0,
     offset: ArrayLike = 0,
+    missing: bool = True,
 ) -> KalmanSmoother:
     """Filter and smooth one sequence, with gradients in every argument. Batches go by `vmap`.
 
@@ -80,6 +81,7 @@ def kalman_smoother(
             time.
         x: `(T, d)`, or `(T,)` for one column, with NaN for missing values.
         state_offset, offset: `(m,)` and `(d,)`, or one number for all their entries.
+        missing: whether `x` may have missing values.
 
     Here a random walk is sampled at the times 0, 1 and 4, with no noise, and the middle is missing.
 
@@ -102,13 +104,16 @@ def kalman_smoother(
     arrays = _shaped(
         {name: read_array(given[name], name).astype(working_dtype()) for name in given}
     )
-    _check_values(
-        {name: np.asarray(array, float) for name, array in arrays.items() if is_near_host(array)}
-    )
+    readable = {
+        name: np.asarray(arrays[name], float) for name in given if is_near_host(arrays[name])
+    }
+    _check_values(readable)
+    if not missing and "x" in readable:
+        require("x", readable["x"], ~np.isnan(readable["x"]), "a number, with missing=False")
     step = Step(arrays["transition"], arrays["state_offset"], arrays["transition_covariance"])
     chain = Dynamics(arrays["initial_mean"], arrays["initial_covariance"], step)
     system = System(chain, Sensor(arrays["loadings"], arrays["noise"]), arrays["offset"])
-    return _smoothed(system, arrays["x"])
+    return _smoothed(system, arrays["x"], np.bool_(missing))
 
 
 def _shaped(arrays: dict[str, Any]) -> dict[str, Any]:
@@ -167,8 +172,8 @@ def _check_values(arrays: dict[str, np.ndarray]) -> None:
 
 
 @program
-def _smoothed(system: System, x: Array) -> KalmanSmoother:
-    """Run the filter and the smoother. All comes out as NaN if a traced `x` holds an infinity."""
+def _smoothed(system: System, x: Array, missing: Any) -> KalmanSmoother:
+    """Run the filter and the smoother. All is NaN if a traced `x` has an invalid value."""
     found = system.filter(x[None])
     result = KalmanSmoother(found.log_likelihoods, found.filtered(), found.smoothed())
-    return nan_unless(~jnp.isinf(x).any(), unstack(result))
+    return nan_unless((jnp.isfinite(x) | (missing & jnp.isnan(x))).all(), unstack(result))

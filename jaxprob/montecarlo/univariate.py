@@ -24,7 +24,7 @@ from jaxprob.numerics.constraints.requirements import require
 from jaxprob.numerics.functions.distribution_functions import student_log_tails
 from jaxprob.numerics.precision import working_dtype
 from jaxprob.protocol.model import Model
-from jaxprob.protocol.validation import checked_model
+from jaxprob.protocol.validation import checked_distribution
 from jaxprob.protocol.verb import verb
 from jaxprob.runtime.programs import program
 from jaxprob.runtime.tracing import is_traced
@@ -60,7 +60,7 @@ def _checked(model: Any) -> Model:
 
     The model must be a Gaussian, a Student's t or a mixture of those, with one column.
     """
-    inner = model = checked_model(model)
+    inner = model = checked_distribution(model)
     while isinstance(inner, Mixture):
         inner = inner.components
     if not isinstance(inner, Gaussian | StudentT):

@@ -17,6 +17,8 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 
 from jaxprob.data.reading.conversion import read_array
+from jaxprob.models.bayesian.model import BayesianMixture
+from jaxprob.protocol.model import Model
 from jaxprob.protocol.titles import column_names
 from jaxprob.runtime.types import DataLike
 
@@ -97,6 +99,17 @@ def class_style(index: int) -> dict[str, Any]:
     The ten colours repeat, and each further ten take the next shape of marker.
     """
     return {"color": f"C{index % 10}", "marker": _MARKERS[index // 10 % len(_MARKERS)]}
+
+
+def shown_classes(model: Model) -> tuple[Any, np.ndarray]:
+    """Return a checked `model` without the classes that it does not use, and the others' numbers.
+
+    Only a Bayesian mixture has such classes. A picture gives the others its first colours, and
+    labels them with their own numbers, which are those of `predict` and `summary`.
+    """
+    if not isinstance(model, BayesianMixture):
+        return model, np.arange(model.class_count() or 0)
+    return model.with_classes(model.used_classes()), model.used_classes()
 
 
 def as_table(values: Any, name: str) -> np.ndarray:

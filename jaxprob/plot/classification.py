@@ -36,10 +36,12 @@ from jaxprob.plot.canvas import (
     name_axis,
     name_ticks,
     names_for,
+    shown_classes,
 )
 from jaxprob.plot.regressions import at_covariates, covariate_axis, draw_lines, regression_in
 from jaxprob.protocol import labelling
 from jaxprob.protocol.model import Model
+from jaxprob.protocol.posteriors import posterior_mean
 from jaxprob.protocol.titles import Titles, titles_of
 from jaxprob.protocol.validation import checked_model
 from jaxprob.protocol.verb import verb
@@ -83,7 +85,8 @@ def profiles(
     >>> jp.plot.profiles(model, ["lied", "copied"]).lines[1].get_xdata().tolist()
     [0.75, 1.0]
     """
-    checked: Any = checked_model(model)
+    checked, shown = shown_classes(checked_model(model))
+    checked = posterior_mean(checked)
     if checked.class_count() is None:
         raise TypeError(f"plot.profiles takes a mixture or an HMM, not a {type(checked).__name__}")
     # Only the classes' own models are drawn, so a gate alone needs no covariates.
@@ -104,7 +107,10 @@ def profiles(
         if len(rows := list(itertools.chain(*by_part))) <= _MOST_NAMES:
             break
     labels, values, units = zip(*rows, strict=True)
-    titles = names_for(known.of_classes(k) if classes is None else classes, k)
+    # The classes that may be named are those that are drawn, and any that are unused.
+    count = k + (model.class_count() or k) - len(shown)
+    titles = names_for(known.of_classes(count) if classes is None else classes, count)
+    titles = [titles[number] for number in shown[:k]]
     ax, places = axes_or_current(ax), np.arange(len(rows))
     for index, (line, title) in enumerate(zip(np.transpose(values), titles, strict=True)):
         title += f" ({shares[index]:.0%})" * has_weights
@@ -226,6 +232,8 @@ def classes(
     if any(support.shape.order for support in jax.tree.leaves(model.data_support())):
         raise TypeError("plot.classes draws rows: for a sequence, use plot.states")
     shares = np.asarray(posterior(model, x, covariates=covariates))
+    # A row far from the data may belong to a class that the fit left unused.
+    shown = np.union1d(shown_classes(model)[1], shares.argmax(1))
     table, titles, part, index = _two_columns(model.data_support(), x, columns, kept)
     # A regression is drawn against a covariate, unless the user chose two columns.
     lines = regression_in(model, part) if columns is None or len(index) == 1 else None
@@ -241,8 +249,9 @@ def classes(
     is_shown = np.arange(len(table)) % (len(table) // _MOST_POINTS + 1) == 0
     if lines is not None:
         draw_lines(ax, lines, index[0], known, across)
-    for number, label in enumerate(labels):
-        is_member, style = is_shown & (likeliest == number), class_style(number)
+    labels = [labels[number] for number in shown]
+    for place, (number, label) in enumerate(zip(shown, labels, strict=True)):
+        is_member, style = is_shown & (likeliest == number), class_style(place)
         style |= {"color": "0.5"} if is_noisy and number == k - 1 else {}
         # `doubt` is the probability that a row is not of its likeliest class.
         sizes = 10 + 240 * doubt[is_member]

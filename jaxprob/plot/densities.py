@@ -23,7 +23,7 @@ from jaxprob.models.tables.gaussian.model import Gaussian
 from jaxprob.models.tables.gaussian.student_t import StudentT
 from jaxprob.models.tables.regression.model import Regression
 from jaxprob.models.wrappers.mixture.model import Mixture, NoisyMixture
-from jaxprob.plot.canvas import as_table, axes_or_current, column_titles, name_axis
+from jaxprob.plot.canvas import as_table, axes_or_current, column_titles, name_axis, shown_classes
 from jaxprob.plot.regressions import (
     as_mixture,
     at_covariates,
@@ -35,6 +35,7 @@ from jaxprob.plot.regressions import (
 )
 from jaxprob.plot.series import as_sequences, side_by_side
 from jaxprob.protocol.model import Model
+from jaxprob.protocol.posteriors import predictive
 from jaxprob.protocol.support import Support
 from jaxprob.protocol.titles import titles_of
 from jaxprob.protocol.validation import checked_model
@@ -91,7 +92,8 @@ def density(
     >>> len(jp.plot.density(model).patches)
     2
     """
-    kept, model, lengths = titles_of(model), checked_model(model), None
+    kept, lengths = titles_of(model), None
+    model = predictive(shown_classes(checked_model(model))[0])
     known, part = known_covariates(model, covariates), _chosen_part(model, x, columns)
     titles = kept.get("x" if part is None else f"x[{part!r}]")
     if isinstance(x, Mapping):

@@ -25,9 +25,17 @@ from jaxprob.models.tables.factors.model import FactorAnalyzer
 from jaxprob.models.tables.factors.oblique import Oblique
 from jaxprob.models.wrappers.mixture.model import Mixture
 from jaxprob.models.wrappers.product import Product
-from jaxprob.plot.canvas import Names, axes_or_current, name_ticks, names_for, require_kind
+from jaxprob.plot.canvas import (
+    Names,
+    axes_or_current,
+    name_ticks,
+    names_for,
+    require_kind,
+    shown_classes,
+)
 from jaxprob.plot.regressions import at_covariates
 from jaxprob.protocol.model import Model
+from jaxprob.protocol.posteriors import posterior_mean
 from jaxprob.protocol.titles import titles_of
 from jaxprob.protocol.validation import checked_model
 from jaxprob.protocol.verb import verb
@@ -67,7 +75,7 @@ def images(
     (5, 5)
     """
     if isinstance(rows, Model):
-        model = at_covariates(checked_model(rows), covariates)
+        model = at_covariates(posterior_mean(shown_classes(checked_model(rows))[0]), covariates)
         if isinstance(model, Mixture | HMM):
             rows = jax.vmap(mean)(model.emissions if isinstance(model, HMM) else model.components)
         else:

@@ -176,6 +176,26 @@ class Restrictable:
         return statistics
 
 
+class Bayesian(ABC):
+    """A model that holds a posterior over parameters, and not one value for each.
+
+    Its own E-step serves only its fit. Everything else asks it for an ordinary model, through
+    `posteriors.py`. The methods take any leading axes.
+    """
+
+    @abstractmethod
+    def predictive(self) -> "Model":
+        """Return the distribution of a new row, averaged over the posterior."""
+
+    @abstractmethod
+    def posterior_mean(self) -> "Model":
+        """Return the ordinary model whose parameters are the posterior means."""
+
+    @abstractmethod
+    def drawn(self, key: Array) -> "Model":
+        """Return an ordinary model whose parameters are drawn from the posterior."""
+
+
 class HasFactors(ABC):
     """A model whose rows are linear in a few factors or sources, for `transform` and back."""
 

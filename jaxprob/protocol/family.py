@@ -183,11 +183,11 @@ class Family(HasOptions, Generic[M]):
         return 1
 
     def distinct_starts(self) -> int:
-        """Return how many of its starts differ enough to be worth racing, if it has no classes.
+        """Return how many of its starts differ enough to be worth racing.
 
-        With more than 1, a fit with no `restarts` races that many and goes on from the best. The
-        family's `block_start` tells them apart by `Sample.restart`. Mixtures and HMMs are searched
-        for as long as they need, whatever this is.
+        With more than 1, a fit with no `restarts` makes at most that many runs, and goes on from
+        the best. The family's `block_start` may tell them apart by `Sample.restart`. A family with
+        classes that leaves this at 1, as mixtures and HMMs do, is searched for as long as it needs.
         """
         return 1
 

@@ -18,7 +18,7 @@ standard errors. There are three records:
 """
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -69,6 +69,13 @@ class Names(NamedTuple):
         return self.covariates if len(self.covariates) == count else list(range(count))
 
 
+class Marginal(NamedTuple):
+    """The posterior of each entry of a `NamedArray` on its own, in the shape of its values."""
+
+    deviation: Any  # the standard deviations
+    quantile: Callable[[float], Any]  # gives the quantiles at a level between 0 and 1
+
+
 class NamedArray(NamedTuple):
     """One parameter in all the components, which becomes one table of a summary."""
 
@@ -79,6 +86,7 @@ class NamedArray(NamedTuple):
     values: Any  # (components, entries)
     # The range of all the entries, or of each: a constraint of `parameter`, or else "correlation".
     constraint: str | tuple[str, ...] = "real"
+    marginal: Marginal | None = None  # a Bayesian model gives this, in place of standard errors
 
     def within(self, constraint: str) -> "NamedArray":
         """Return a copy whose confidence intervals keep within that range, such as `"unit"`."""

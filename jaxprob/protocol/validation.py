@@ -13,6 +13,7 @@ import numpy as np
 from jaxprob.numerics.precision import working_dtype
 from jaxprob.protocol.family import Family
 from jaxprob.protocol.model import M, Model, map_models, not_by_em
+from jaxprob.protocol.posteriors import predictive
 from jaxprob.protocol.row_e_step import defines
 from jaxprob.protocol.titles import titled
 from jaxprob.runtime.tracing import is_traced
@@ -49,6 +50,14 @@ def checked_model(model: M) -> M:
     if not is_traced(model):
         jax.tree.map(np.asarray, model).check_values()
     return map_models(lambda part: titled(part, {}).with_normalized_probabilities(), model)
+
+
+def checked_distribution(model: Model) -> Any:
+    """Check one model, and return it as the distribution of a new row.
+
+    That is the model itself, unless it holds a posterior, which is then averaged over.
+    """
+    return predictive(checked_model(model))
 
 
 def checked_family(family: Family[M]) -> Family[M]:

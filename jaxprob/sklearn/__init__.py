@@ -1,5 +1,6 @@
 """scikit-learn estimators over the verbs. They need the `sklearn` extra."""
 
+from jaxprob.sklearn.bayesian_mixture import BayesianGaussianMixture
 from jaxprob.sklearn.cluster import KMeans
 from jaxprob.sklearn.decomposition import FactorAnalysis, FastICA
 from jaxprob.sklearn.gaussian_mixture import GaussianMixture
@@ -8,6 +9,7 @@ from jaxprob.sklearn.mixtures import BernoulliMixture, MixtureClassifier, Mixtur
 from jaxprob.sklearn.naive_bayes import MultinomialNB
 
 __all__ = [
+    "BayesianGaussianMixture",
     "BernoulliMixture",
     "FactorAnalysis",
     "FastICA",

@@ -37,13 +37,27 @@ from jaxprob.protocol.results.fit import Diagnostics
 from jaxprob.runtime.errors import non_negative, whole_number
 from jaxprob.sklearn.mixture_base import DensityMixture, Starter
 
-# The family of one component, for each `covariance_type`.
-_FAMILIES = {
+FAMILIES = {
     "full": gaussian(),
     "tied": gaussian(tied=True),
     "diag": gaussian("diag"),
     "spherical": gaussian("spherical"),
 }
+"""The family of one component, for each `covariance_type`."""
+
+INIT_PARAMS = "kmeans", "k-means++", "random", "random_from_data"
+"""The kinds of start that scikit-learn's mixtures have."""
+
+
+def precisions_of(covariances: np.ndarray, are_matrices: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Return scikit-learn's `precisions_cholesky_` and `precisions_` for these `covariances`.
+
+    Its factor of a matrix is upper triangular, and times its transpose is the precision.
+    """
+    if not are_matrices:
+        return covariances**-0.5, 1 / covariances
+    factor = np.triu(np.linalg.inv(np.linalg.cholesky(covariances)).mT)
+    return factor, factor @ factor.mT
 
 
 @pytree
@@ -110,22 +124,18 @@ class GaussianMixture(DensityMixture):
         self, X: ArrayLike, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None
     ) -> Self:
         """Fit to the rows `X` `(n, d)` by EM, and set scikit-learn's attributes from the model."""
-        self._supports("covariance_type", _FAMILIES)
-        self._supports("init_params", ("kmeans", "k-means++", "random", "random_from_data"))
+        self._supports("covariance_type", FAMILIES)
+        self._supports("init_params", INIT_PARAMS)
         k = whole_number("n_components", self.n_components, 1)
         x = self._read(X, fitting=not self._is_warm(), least_rows=2)
         # A warm fit stays in float64 if the last one was.
         x = x.astype(np.result_type(x, *self._fitted_arrays)) if self._is_warm() else x
-        model = self._fit_mixture(mixture(_FAMILIES[self.covariance_type], k), x, sample_weight)
+        model = self._fit_mixture(mixture(FAMILIES[self.covariance_type], k), x, sample_weight)
         covariances = model.components.covariance
         self.weights_, self.means_ = model.weights, model.components.mean
         self.covariances_ = covariances[0] if self.covariance_type == "tied" else covariances
-        if covariances.ndim == 3:
-            # scikit-learn's factor is upper triangular, and times its transpose is the precision.
-            factor = np.triu(np.linalg.inv(np.linalg.cholesky(self.covariances_)).mT)
-            self.precisions_cholesky_, self.precisions_ = factor, factor @ factor.mT
-        else:
-            self.precisions_cholesky_, self.precisions_ = covariances**-0.5, 1 / covariances
+        precisions = precisions_of(self.covariances_, covariances.ndim == 3)
+        self.precisions_cholesky_, self.precisions_ = precisions
         # With this copy, `model_` can tell whether the user has changed the factor.
         self._fitted_cholesky = self.precisions_cholesky_.copy()
         return self

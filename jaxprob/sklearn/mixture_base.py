@@ -6,11 +6,11 @@ scikit-learn's kind of step. By default the one start is the model that the *sea
 `jaxprob.fit` finds. With a number as `n_init`, each restart has a fresh start.
 
 `MixtureEstimator` does the fitting. Its subclasses hold `tol`, `max_iter`, `n_init`, `random_state`
-and `verbose`, and may override `_start`, `_restarts` and `_searches`. `DensityMixture` adds the
-methods of scikit-learn's `GaussianMixture` that use a fit. They read `model_`, the fitted
-`Mixture`, mostly through `_apply(verb, X)` (`sklearn/base.py`), which validates `X` and returns the
-verb's result on it as NumPy. `sample_weight` weighs the rows, and a `y` is ignored, as in
-scikit-learn.
+and `verbose`, and may override `_start`, `_restarts` and `_searches`. `FittedMixture` has the
+methods of scikit-learn's mixtures that use a fit, and `DensityMixture` is both. Those methods read
+`model_`, the fitted `Mixture`, mostly through `_apply(verb, X)` (`sklearn/base.py`), which
+validates `X` and returns the verb's result on it as NumPy. `sample_weight` weighs the rows, and a
+`y` is ignored, as in scikit-learn.
 """
 
 from collections.abc import Callable
@@ -139,8 +139,8 @@ class MixtureEstimator(Estimator):
         return fit.model
 
 
-class DensityMixture(DensityMixin, MixtureEstimator):
-    """A mixture as a density, and as a clustering."""
+class FittedMixture(DensityMixin, Estimator):
+    """A mixture as a density, and as a clustering, however it is fitted."""
 
     def fit_predict(
         self, X: ArrayLike, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None
@@ -166,21 +166,6 @@ class DensityMixture(DensityMixin, MixtureEstimator):
         """Return the weighted mean log-density of the rows of `X`."""
         return mean_score(self.score_samples(X), sample_weight)
 
-    def bic(self, X: ArrayLike) -> float:
-        """Return the Bayesian information criterion. Lower is better."""
-        return float(self._apply(bic, X))
-
-    def aic(self, X: ArrayLike) -> float:
-        """Return Akaike's information criterion. Lower is better."""
-        return float(self._apply(aic, X))
-
-    def _n_parameters(self) -> int:
-        """Count the fitted model's free parameters, as the BIC and the AIC do.
-
-        The method serves outside code that calls scikit-learn's private one of this name.
-        """
-        return int(parameter_count(self.model_))
-
     @verb
     def sample(self, n_samples: int = 1) -> tuple[np.ndarray, np.ndarray]:
         """Return draws `(n_samples, d)` in order of their component, and those components."""
@@ -197,3 +182,22 @@ class DensityMixture(DensityMixin, MixtureEstimator):
         with in_precision_of(model.weights):
             draws = [draw(*pair) for pair in enumerate(counts.tolist())]
         return np.concatenate(draws), np.repeat(np.arange(len(counts)), counts)
+
+
+class DensityMixture(FittedMixture, MixtureEstimator):
+    """A mixture that EM fits, and whose parameters can so be counted."""
+
+    def bic(self, X: ArrayLike) -> float:
+        """Return the Bayesian information criterion. Lower is better."""
+        return float(self._apply(bic, X))
+
+    def aic(self, X: ArrayLike) -> float:
+        """Return Akaike's information criterion. Lower is better."""
+        return float(self._apply(aic, X))
+
+    def _n_parameters(self) -> int:
+        """Count the fitted model's free parameters, as the BIC and the AIC do.
+
+        The method serves outside code that calls scikit-learn's private one of this name.
+        """
+        return int(parameter_count(self.model_))

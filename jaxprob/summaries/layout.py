@@ -33,6 +33,8 @@ _LONGEST_NAME = 40
 _LINE = 100
 # A smaller p-value is printed only as being below this one.
 _LEAST_P_VALUE = 1e-16
+# The statistics that are totals over the rows, in nats or twice that.
+_TOTALS = "log_likelihood", "lower_bound", "aic", "bic", "icl", "g_squared", "chi_squared"
 # The printed names of statistics. Any other is printed with spaces for its underscores.
 _TITLES = {
     "log_likelihood": "log-likelihood",
@@ -116,8 +118,8 @@ def statistics_table(statistics: dict[str, Any]) -> Table:
 
     def cell(name: str, value: float) -> str:
         """Format the `value` of the statistic called `name`."""
-        is_total = name in ("log_likelihood", "aic", "bic", "icl", "g_squared", "chi_squared")
-        return _p_value(value) if name == "p_value" else _number(value, 2 if is_total else None)
+        decimals = 2 if name in _TOTALS else None
+        return _p_value(value) if name == "p_value" else _number(value, decimals)
 
     rows = [
         [_TITLES.get(name, name.replace("_", " ")), cell(name, value)]

@@ -33,6 +33,7 @@ from jaxprob.models.tables.factors.rotation import rotate
 from jaxprob.protocol.blocks import Block
 from jaxprob.protocol.labelling import NamedArray, Names, Place
 from jaxprob.protocol.model import Model
+from jaxprob.protocol.posteriors import holds_posterior
 from jaxprob.protocol.results.fit import Fit
 from jaxprob.protocol.titles import titles_of
 from jaxprob.protocol.validation import checked_model
@@ -60,6 +61,11 @@ _MOST_LISTED = 100
 _TOO_MANY = f"With over {MOST_PARAMETERS:,} parameters there are no standard errors: use bootstrap."
 # The note under tables that have their classes side by side.
 _IN_BRACKETS = "Standard errors are in brackets; .parameters has intervals and any tests."
+# The note under a summary of a model that holds a posterior.
+_OF_A_POSTERIOR = (
+    "Estimates are posterior means, errors are posterior standard deviations, and intervals are\n"
+    "credible intervals. They are too narrow where components overlap. Unused ones are left out."
+)
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -68,9 +74,9 @@ class Summary:
 
     Attributes:
         statistics: a dict, with those of these that apply: `rows`, `sequences`, `positions`,
-            `total_weight`, `log_likelihood`, `parameters`, `aic`, `bic`, `icl`, `entropy`,
-            `class_sizes`, `g_squared`, `chi_squared`, `degrees_of_freedom`, `p_value`, `rmsea` and
-            `tli`.
+            `total_weight`, `log_likelihood`, `lower_bound`, `parameters`, `aic`, `bic`, `icl`,
+            `entropy`, `class_sizes`, `g_squared`, `chi_squared`, `degrees_of_freedom`, `p_value`,
+            `rmsea` and `tli`.
 
     >>> jp.summary(jp.Poisson([2.0])).parameters[0]["estimate"]
     2.0
@@ -112,7 +118,7 @@ class Summary:
         *listed*: each class has a table, with a row for each entry. Otherwise each parameter has a
         compact table, with the classes side by side.
         """
-        has_errors = self._arrays[0][1] is not None
+        has_errors = any(errors is not None for _, errors in self._arrays)
         is_listed = has_errors and sum(a.values.size for a, _ in self._arrays) <= _MOST_LISTED
         arrays = [] if is_listed else list(self._arrays)
         if sizes := self.statistics.get("class_sizes"):
@@ -197,8 +203,8 @@ def summary(
     arrays = _named_arrays(model, names, rotated)
     title = type(model).__name__ + (f": {fit.message}" if fit else "")
     title += f", rotated by {rotated.method}" if rotated else ""
-    errors: list[Any] = [None] * len(arrays)
-    notes: list[str] = []
+    errors: list[Any] = [array.marginal and array.marginal.deviation for array in arrays]
+    notes = [_OF_A_POSTERIOR] * holds_posterior(model)
     if x is None:
         statistics = _statistics_without_data(model, fit)
     else:
@@ -209,6 +215,8 @@ def summary(
         if method and "parameters" in statistics:
             errors = _errors(model, fit and fit.fixed, data, method, rotated) or errors
             notes = [_TOO_MANY] if errors[0] is None else _notes_on(errors, arrays)
+    if fit and holds_posterior(model):
+        statistics["lower_bound"] = float(fit.history[-1])
     return Summary(
         statistics=statistics,
         _title=title,

@@ -25,10 +25,18 @@ def wald(array: NamedArray, errors: np.ndarray | None, level: float) -> dict[str
 
     Probabilities and positive parameters get a z and a p of NaN. Zero is the edge of their range,
     where an estimate over its error is not normal. Without an error, all but the estimate is NaN.
+
+    An array with a `marginal` is a posterior mean. It gets that marginal's standard deviation and
+    its central credible interval, and no test.
     """
     from scipy import special  # slow to import
 
     values = array.values
+    if array.marginal is not None:
+        lower, upper = (array.marginal.quantile((1 + side * level) / 2) for side in (-1, 1))
+        no_tests = dict.fromkeys(("z", "p_value"), np.full_like(values, np.nan))
+        figures = {"estimate": values, "standard_error": array.marginal.deviation}
+        return figures | no_tests | {"lower": lower, "upper": upper}
     errors = np.full_like(values, np.nan) if errors is None else errors
     # `(2, ...)`: from each estimate to the two ends of its plain normal interval.
     reach = np.multiply.outer([-1, 1], special.ndtri((1 + level) / 2) * errors)

@@ -22,6 +22,7 @@ import numpy as np
 
 from jaxprob.montecarlo.pareto import Maxima
 from jaxprob.protocol.model import Model
+from jaxprob.protocol.posteriors import posterior_mean
 from jaxprob.runtime.errors import NotDefined
 from jaxprob.testing.proposals import propose
 from jaxprob.testing.subject import Subject, flat
@@ -150,7 +151,7 @@ def sampler_follows_density(subject: Subject) -> None:
             for share, terms in zip(seen.mean(0), due.T, strict=True):
                 integral.assert_mean(terms, share, share * (1 - share) / _DRAWS, "a share of draws")
     # At any width, twice the gain of a refit to its own draws is about chi-squared.
-    own_rows, size = subject.like_first_row(drawn), parameter_count(model)
+    own_rows, size = subject.like_first_row(drawn), parameter_count(posterior_mean(model))
     gain = own_rows.scores(own_rows.em(model).model).sum() - own_rows.scores(model).sum()
     if not gain < size + 15:
         raise AssertionError(f"a refit to {_DRAWS} of the model's own draws gains {gain:.1f} nats")

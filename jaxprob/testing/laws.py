@@ -40,6 +40,7 @@ from jaxprob.protocol.blocks import Block
 from jaxprob.protocol.family import Family
 from jaxprob.protocol.model import Model
 from jaxprob.protocol.parameters.pytree import stack
+from jaxprob.protocol.posteriors import holds_posterior
 from jaxprob.protocol.support import Support, minus_one_is_missing
 from jaxprob.protocol.validation import checked_em_family
 from jaxprob.protocol.verb import verb
@@ -198,12 +199,15 @@ def _m_step_maximises(subject: Subject) -> None:
 
     SciPy's optimiser goes on from the fit in the unconstrained parameters, using no M-step, and
     must gain next to nothing. EM then runs again from the optimiser's model, and must not fall from
-    there. A fit whose variance sits on the floor fails too.
+    there. A fit whose variance sits on the floor fails too. A model that holds a posterior has no
+    parameters for an optimiser to move, so only its lower bound is checked.
     """
     fit, history = subject.fit, np.asarray(subject.fit.history, float)
     _assert_never_falls(subject, history)
     if fit.on_floor:
         raise AssertionError(f"on these rows, {fit.message}")
+    if holds_posterior(fit.model):
+        return
     zeros, build = unconstrain(fit.model)
     origin, unravel = ravel_pytree(zeros)
 

@@ -21,6 +21,7 @@ from jaxprob.numerics.functions.logspace import safe_log
 from jaxprob.protocol.blocks import Block
 from jaxprob.protocol.e_step import Form
 from jaxprob.protocol.model import Model
+from jaxprob.protocol.posteriors import predictive
 
 
 class Classification(NamedTuple):
@@ -43,7 +44,7 @@ def classification(model: Model, rows: Rows) -> Classification:
 
     Padding, and rows in which nothing is observed, count for nothing.
     """
-    sizes, total_entropy = (np.asarray(total, float) for total in _totals(model, rows))
+    sizes, total_entropy = (np.asarray(total, float) for total in _totals(predictive(model), rows))
     return Classification(sizes, float(total_entropy / sizes.sum()) if sizes.any() else math.nan)
 
 

@@ -31,7 +31,7 @@ from jaxprob.protocol.model import Model
 from jaxprob.protocol.parameters.pytree import unstack
 from jaxprob.protocol.support import Support
 from jaxprob.protocol.titles import Titles, titled, titles_of
-from jaxprob.protocol.validation import checked_model
+from jaxprob.protocol.validation import checked_distribution
 from jaxprob.protocol.verb import verb
 from jaxprob.runtime.programs import program
 from jaxprob.runtime.tracing import if_concrete, require_concrete
@@ -62,7 +62,7 @@ def marginal(model: Model, columns: Any) -> Any:
     >>> jp.marginal(jp.Poisson([1.0, 2.0, 3.0]), [2, 0]).rates
     Array([3., 1.], dtype=float32)
     """
-    titles, model = titles_of(model), checked_model(model)
+    titles, model = titles_of(model), checked_distribution(model)
     chosen = _resolve(model.data_support(), columns)
     return titled(_marginal(model, chosen), titles | _titles_of_columns(titles, chosen))
 
@@ -127,7 +127,7 @@ def condition(
     >>> given.mean.tolist(), given.covariance.tolist()
     ([1.0], [[0.75]])
     """
-    titles, model = titles_of(model), checked_model(model)
+    titles, model = titles_of(model), checked_distribution(model)
     if any(support.shape.is_emitted for support in jax.tree.leaves(model.data_support())):
         raise ValueError("an HMM given some values is no longer an HMM: use posterior or impute")
     if (rows := rows_of_covariates(model, covariates)) is not None:

@@ -35,7 +35,7 @@ from jaxprob.protocol.blocks import Block, Values
 from jaxprob.protocol.e_step import INCOMPLETE
 from jaxprob.protocol.model import Model
 from jaxprob.protocol.support import Support
-from jaxprob.protocol.validation import checked_model
+from jaxprob.protocol.validation import checked_distribution
 from jaxprob.protocol.verb import verb
 from jaxprob.runtime.errors import checked_key
 from jaxprob.runtime.tracing import in_place, is_readable, rearranged
@@ -70,7 +70,7 @@ def impute(
     [[2.0, 1.0]]
     """
     given = Block(x, covariates)
-    model = checked_model(model)
+    model = checked_distribution(model)
     for support in jax.tree.leaves(model.data_support()):
         if support.complete_for:
             raise ValueError(

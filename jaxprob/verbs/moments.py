@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 from jaxprob.numerics.limits import MOST_ENTRIES, require_size
 from jaxprob.protocol.model import Model
 from jaxprob.protocol.row_e_step import from_points, mean_points
-from jaxprob.protocol.validation import checked_model
+from jaxprob.protocol.validation import checked_distribution
 from jaxprob.protocol.verb import verb
 from jaxprob.runtime.programs import program
 from jaxprob.runtime.tracing import has_nan, if_concrete
@@ -58,7 +58,7 @@ def _at_each_row(moment: Callable[[Model], Any], model: Model, covariates: Array
     `mean` and `covariance` share this step, which also checks the model and the covariates.
     `moment` is `_mean` or `_covariance`.
     """
-    rows = rows_of_covariates(model := checked_model(model), covariates)
+    rows = rows_of_covariates(model := checked_distribution(model), covariates)
     return (
         moment(model) if rows is None else jax.vmap(lambda row: moment(model_at(model, row)))(rows)
     )

@@ -34,7 +34,7 @@ from jaxprob.protocol.capabilities import HasContinuousStates
 from jaxprob.protocol.model import Model
 from jaxprob.protocol.parts import with_lags_unrolled
 from jaxprob.protocol.support import Support
-from jaxprob.protocol.validation import checked_model
+from jaxprob.protocol.validation import checked_distribution
 from jaxprob.protocol.verb import verb
 from jaxprob.runtime.errors import checked_key, whole_number
 from jaxprob.runtime.programs import program
@@ -78,7 +78,7 @@ def sample(
     >>> jp.sample(jax.random.key(0), jp.Bernoulli([0.0, 1.0]), 2).tolist()
     [[0, 1], [0, 1]]
     """
-    model = checked_model(model)
+    model = checked_distribution(model)
     n = whole_number("n", n, 0)
     loaded_covariates, length = _covariates_and_length(model, covariates, n, length)
     length = resolve_length(model.data_support(), length)

@@ -23,7 +23,7 @@ from jaxprob.numerics.constraints.requirements import PRECISION_ADVICE
 from jaxprob.protocol.blocks import Block
 from jaxprob.protocol.e_step import EStep
 from jaxprob.protocol.model import Model
-from jaxprob.protocol.validation import checked_model
+from jaxprob.protocol.validation import checked_distribution
 from jaxprob.protocol.verb import verb
 from jaxprob.runtime.errors import DataWarning, warn
 from jaxprob.runtime.tracing import at_once, in_place, is_readable
@@ -44,7 +44,7 @@ def log_prob(
     [-1.838, -0.919]
     """
     given = Block(x, covariates)
-    model = checked_model(model)
+    model = checked_distribution(model)
     rows = load_rows(model, given, missing=missing)
     return _checked_scores(for_each_row(with_padded_rows(model), rows, log_density))
 
@@ -151,7 +151,7 @@ def _checked_mixture(model: Model, caller: str) -> Model:
     `posterior` and `predict` begin with this, since only a mixture or an HMM has classes to infer.
     `caller` is the verb's name.
     """
-    model = checked_model(model)
+    model = checked_distribution(model)
     if model.class_count() is None:
         raise ValueError(
             f"{caller} needs a Mixture or an HMM, and a {type(model).__name__} has no components"

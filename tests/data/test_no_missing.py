@@ -65,6 +65,15 @@ def test_the_padding_of_sequences_is_no_gap_but_a_blank_last_position_is(call):
         call(x)
 
 
+def test_a_gap_in_the_plain_smoother_is_a_fault():
+    def total(x):
+        return jp.markov.kalman_smoother([0.0], *[np.eye(1)] * 5, x, missing=False).log_likelihood
+
+    with pytest.raises(ValueError, match="missing=False"):
+        total([1.0, np.nan])
+    assert np.isnan(jax.jit(total)(np.array([1.0, np.nan]))) and np.isfinite(total([1.0, 2.0]))
+
+
 def test_minus_one_is_a_fault_in_levels_and_a_number_in_measurements():
     for model in jp.Bernoulli([0.5]), jp.Poisson([1.0]), CHAIN:
         with pytest.raises(ValueError, match=r"holds -1 in .*missing=False"):

@@ -375,7 +375,7 @@ def test_what_cannot_be_fixed_is_refused(model, fixed, message):
         jp.fit_stream(KEY, model, [normal(9, 2)], fixed=fixed)
 
 
-@grouped(cases.CASES, ("mixed-product",))
+@grouped([name for name in cases.CASES if name not in cases.BAYESIAN], ("mixed-product",))
 def test_entries_fixed_at_the_maximum_lead_back_to_it(name):
     """The law for every family, with gaps, weights, labels, and a quarter of its entries fixed."""
     case, rng = cases.case_of(name), np.random.default_rng(0)

@@ -7,14 +7,24 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy import special
 
 import jaxprob as jp
 from jaxprob.data.reading.loading import load_rows
 from jaxprob.fitting.loop import passes
 from jaxprob.protocol.blocks import Block
 from jaxprob.protocol.e_step import SOFT, Form
-from tests import oracle
-from tests.cases import CASES, QUICK, ROWS, STEPS, assert_same_statistics, case_of, cases
+from tests import bayesian_oracle, oracle
+from tests.cases import (
+    CASES,
+    QUICK,
+    ROWS,
+    STEPS,
+    assert_same_statistics,
+    case_of,
+    cases,
+    objective,
+)
 from tests.support import assert_close, normal, with_missing
 
 DIAGONAL = (
@@ -37,6 +47,8 @@ COMPLETE_ONLY += (
     "shared-axes",
 )
 COMPLETE_ONLY += "gaussian_chain", "mixed-gaussian_chain"
+DIAGONAL += "bayesian-spherical", "bayesian-product"
+COMPLETE_ONLY += "bayesian-full", "bayesian-tied", "bayesian-bernoulli"
 FORMS = [(name, Form()) for name in CASES]
 FORMS += [(name, Form(expanded=True)) for name in DIAGONAL + COMPLETE_ONLY]
 FORMS += [(name, Form(missing=True, expanded=True)) for name in DIAGONAL]
@@ -76,6 +88,11 @@ def e_step(form, case, model, **changes):
 
 
 def exact_scores(model, case):
+    if isinstance(model, jp.BayesianMixture):
+        joint = bayesian_oracle.joint_scores(model, case.x, expected=True)
+        is_blank = np.isnan(np.hstack(jax.tree.leaves(case.x))).all(1)
+        unlabelled = np.where(is_blank, 0, special.logsumexp(joint, 1))
+        return np.where(case.labels < 0, unlabelled, joint[range(ROWS), case.labels])
     scores = oracle.log_prob(model, case.x)
     if case.labels is None:
         return scores
@@ -146,7 +163,7 @@ def test_the_objective_never_falls(name, form):
     model = case.start
     for _ in range(STEPS):
         statistics = e_step(form, case, model)
-        history.append(float(statistics.log_likelihood))
+        history.append(objective(model, statistics.log_likelihood))
         model = jp.m_step(model, statistics)
     assert np.diff(history).min() >= -1e-6 * abs(history[-1])
     assert history[-1] > history[0]

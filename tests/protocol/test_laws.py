@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import jaxprob as jp
 from tests import oracle
 from tests.cases import (
+    BAYESIAN,
     CASES,
     DRAWS,
     EVERY_E_STEP,
@@ -22,6 +23,7 @@ from tests.cases import (
     cases,
     fitted,
     integrated,
+    objective,
     series,
     trending,
     walks,
@@ -75,10 +77,14 @@ def test_the_conditional_is_the_joint_over_the_marginal(name):
 def test_the_objective_never_falls(name):
     case = case_of(name)
     fit = case.em(case.start)
-    history = np.append(case.e_step(case.start).log_likelihood, fit.history)
+    history = np.append(objective(case.start, case.e_step(case.start).log_likelihood), fit.history)
     assert np.diff(history).min() >= -1e-6 * abs(history[-1])
     assert history[-1] > history[0]
-    assert_close(fit.log_likelihood, case.e_step(fit.model).log_likelihood, 1e-6)
+    total = case.e_step(fit.model).log_likelihood
+    if name in BAYESIAN:
+        assert_close(history[-1], objective(fit.model, total), 1e-6)
+    else:
+        assert_close(fit.log_likelihood, total, 1e-6)
 
 
 @cases(*EVERY_E_STEP, "mixed-hmm")

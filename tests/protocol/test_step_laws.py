@@ -12,7 +12,18 @@ import jaxprob as jp
 from jaxprob.protocol.blocks import Block
 from jaxprob.protocol.e_step import INCOMPLETE
 from jaxprob.protocol.parameters.pytree import stack, unstack
-from tests.cases import CASES, ROWS, case_of, counts, flags, reals, regimes, walks
+from tests.cases import (
+    BAYESIAN,
+    CASES,
+    ROWS,
+    case_of,
+    counts,
+    flags,
+    objective,
+    reals,
+    regimes,
+    walks,
+)
 from tests.support import KEY, assert_close, grouped, normal, with_missing
 
 WITH_COVARIATES = {
@@ -100,13 +111,13 @@ def test_steps_climb(name):
     totals = []
     for _ in range(12):
         scores, statistics = expect(model, block)
-        totals.append(np.float64(scores) @ block.weights)
+        totals.append(objective(model, np.float64(scores) @ block.weights))
         model = maximise(model, statistics)
     assert np.diff(totals).min() >= -2e-6 * abs(totals[-1])
     assert totals[-1] > totals[0]
 
 
-@every_family
+@grouped([name for name in NAMES if name not in BAYESIAN], ["mixed-full", "gated-noisy"])
 def test_no_move_changes_nothing_and_any_move_gives_a_valid_model(name):
     model, _ = problem(name)
     zeros, unravel = ravel_pytree(jp.unconstrain(model)[0])

@@ -33,6 +33,8 @@ from jaxprob.data.containers.rows import Rows
 from jaxprob.data.containers.stream import Data
 from jaxprob.protocol.blocks import Block
 from jaxprob.protocol.e_step import NEGLIGIBLE_CANCELLATION, SOFT, EStep, Form, Hard
+from jaxprob.protocol.model import Model
+from jaxprob.protocol.posteriors import predictive
 from jaxprob.protocol.results.fit import Statistics
 from jaxprob.runtime.programs import light_program
 from jaxprob.runtime.tracing import on_host, select, shared_by_batch, switch
@@ -71,6 +73,17 @@ def log_likelihood(model: HasEStep, data: Data, hard: Hard = SOFT) -> Any:
     compiled already, and drops the sums.
     """
     return on_host(data.sum(lambda rows: expect(model, rows, hard)[0].log_likelihood))
+
+
+def predictive_log_likelihood(model: Model, rows: Rows) -> Array:
+    """Return the weighted total of what `log_prob` gives the `rows`, jointly with any labels.
+
+    The E-step of a model that holds a posterior gives a lower bound on that, so this scores its
+    predictive model. The pass takes no statistics, which such a model need not define.
+    """
+    model = predictive(model)
+    work = partial(_total_score, model, rows)
+    return _in_best_form(work, model, rows, SOFT, NEGLIGIBLE_CANCELLATION)[0]
 
 
 def for_each_row(model: HasEStep, rows: Rows, function: Callable[[EStep, Block], Any]) -> Any:
@@ -162,21 +175,29 @@ def statistics_of_stack(e_step: EStep, rows: Rows, form: Form) -> Statistics:
     def of_block(block: Block) -> Statistics:
         """Return one block's weighted log-likelihoods `(k,)`, its weight, and its statistics."""
         weights, (scores, hidden) = block.weights, e_step.infer(block)
-
-        def total_of(own_scores: Array) -> Array:
-            """Return the weighted total of one model's scores `(rows,)`."""
-            # A row of no weight may be impossible, and `0 * -inf` would be NaN.
-            return (
-                weights * jnp.where(jnp.isinf(own_scores) & (weights == 0), 0, own_scores)
-            ).sum()
-
         # XLA adds a lone vector in a tree, but the rows of a matrix in long runs, which drift.
-        totals = jnp.stack(list(map(total_of, scores)))
+        totals = jnp.stack([_weighted_total(own_scores, weights) for own_scores in scores])
         statistics = e_step.statistics(hidden, jnp.broadcast_to(weights, scores.shape))
         return Statistics(totals, weights.sum(), statistics)
 
     total = rows.total(of_block, e_step.block_rows(rows.width), form.missing)
     return Statistics(total.log_likelihood, total.weight, e_step.finish(total.sums))
+
+
+@adds_rows
+def _total_score(model: HasEStep, rows: Rows, form: Form) -> Array:
+    """Return the weighted total of the scores of `rows` under one model, by that `form`."""
+    e_step = model.lone_e_step(form, SOFT)
+
+    def of_block(block: Block) -> Array:
+        return _weighted_total(e_step.infer(block)[0][0], block.weights)
+
+    return rows.total(of_block, e_step.block_rows(rows.width), form.missing)
+
+
+def _weighted_total(scores: Array, weights: Array) -> Array:
+    """Return the total of `scores * weights`, both `(rows,)`. A row of no weight may score -inf."""
+    return (weights * jnp.where(jnp.isinf(scores) & (weights == 0), 0, scores)).sum()
 
 
 @maps_rows

@@ -17,11 +17,12 @@ from numpy.typing import ArrayLike
 from jaxprob.data.containers.counts import observation_count
 from jaxprob.data.containers.rows import Rows
 from jaxprob.data.reading.loading import load_rows
-from jaxprob.fitting.loop.passes import expect
+from jaxprob.fitting.loop.passes import expect, predictive_log_likelihood
 from jaxprob.protocol.blocks import Block
 from jaxprob.protocol.e_step import Hard
 from jaxprob.protocol.model import Model
 from jaxprob.protocol.parameters.restriction import count_free_parameters
+from jaxprob.protocol.posteriors import holds_posterior
 from jaxprob.protocol.results.fit import Fit
 from jaxprob.protocol.validation import checked_model
 from jaxprob.protocol.verb import verb
@@ -31,7 +32,7 @@ from jaxprob.runtime.types import AnyArray, DataLike, Number
 
 @verb
 def parameter_count(model: Model | Fit) -> float:
-    """Return the number of free parameters, or NaN for a `KDE`.
+    """Return the number of free parameters, or NaN for a `KDE` or a `BayesianMixture`.
 
     Given a `Fit`, this and the criteria leave out the entries that it held `fixed`.
 
@@ -152,5 +153,7 @@ def total_score(model: Model, rows: Rows, classified: bool = False) -> AnyArray:
     If `classified`, each row is scored jointly with its likeliest component, as ICL asks, and not
     summed over the components. `Hard(components=True)` asks the E-step for that.
     """
+    if holds_posterior(model):
+        return on_host(rows.unless_invalid(predictive_log_likelihood(model, rows)))
     totals = expect(model, rows, Hard(components=classified))[0]
     return on_host(rows.unless_invalid(totals.log_likelihood))

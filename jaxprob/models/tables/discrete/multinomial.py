@@ -9,7 +9,7 @@ family `multinomial` says what data it takes, and starts a fit.
 A row with missing entries is a multinomial over the others. Its *total* is theirs, and its *mass*
 is their probability, by which `probs` is divided.
 
-`_MultinomialEStep` holds `probs` `(k, d)` and their `logs`. For a block of rows, `infer` gives the
+`MultinomialEStep` holds `probs` `(k, d)` and their `logs`. For a block of rows, `infer` gives the
 *scores*, which are log-probabilities `(k, rows)`, and the triple `hidden` that its other methods
 take: the rows, their totals `(rows,)`, and their mass `(k, rows)`. The mass is ones `(k, 1)` unless
 values may be `missing`. Responsibilities are `(k, rows)`, and `component` `(rows,)` names the one
@@ -96,7 +96,7 @@ class Multinomial(Model, Restrictable):
         default `COMPLETE`. The E-step has no faster form, and ignores `hard`, by which hard EM asks
         to fill in missing values.
         """
-        return _MultinomialEStep(self.probs, form.missing)
+        return MultinomialEStep(self.probs, form.missing)
 
     def block_m_step(self, statistics: Array) -> tuple["Multinomial", Diagnostics]:
         """Return the next stack, with `probs` in proportion to `counts + pseudocount`.
@@ -193,7 +193,7 @@ def unseen_counts(key: Array, totals: Array, odds: Array) -> Array:
     return jnp.floor(rates) + poisson_offsets(second, rates)
 
 
-class _MultinomialEStep(EStep):
+class MultinomialEStep(EStep):
     """The E-step of `k` multinomials, on dense or sparse rows.
 
     What `infer` keeps, as `hidden`, is the rows, their totals `(rows,)` and their mass `(k, rows)`.
