@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks import (
+    bayesian,
     chains,
     default_fits,
     gallery,
@@ -152,6 +153,15 @@ def _run_default_fits(names: list[str], options: argparse.Namespace) -> bool:
     return True
 
 
+def _run_bayesian(names: list[str], options: argparse.Namespace) -> bool:
+    print_header(*bayesian.HEADER)
+    for name in names:
+        print_row(
+            name, *in_new_process(20 * options.limit, bayesian.compare, name, options.repeats)
+        )
+    return True
+
+
 def _run_products(names: list[str], options: argparse.Namespace) -> bool:
     print_header(*products.HEADER)
     for name in names:
@@ -207,6 +217,7 @@ _KINDS: tuple[tuple[Any, Any], ...] = (
     (hidden.JOBS, _run_hidden),
     (RACES, _run_races),
     (default_fits.JOBS, _run_default_fits),
+    (bayesian.JOBS, _run_bayesian),
     (PROCESSES, _run_processes),
     (ALL_STUDIES, _run_studies),
     ({"gallery"}, _run_gallery),

@@ -3,7 +3,8 @@
 That is the best of all the fits here, and of EM from the true classes. A fit counts towards it
 only if no variance is on the floor, each class has some rows, and no component is a needle beside
 those of the true classes. The index is the default's adjusted Rand index, where the true classes
-are known. `groups.py` has thin and rounded problems.
+are known. A Bayesian mixture is judged by its lower bound, and may leave components unused.
+`groups.py` has thin and rounded problems.
 """
 
 import logging
@@ -33,6 +34,8 @@ def _peer(problem: Any) -> tuple[str, Scores] | None:
 
     family, x, _, given = problem
     inner = family.family
+    if isinstance(family, jp.bayesian_mixture):  # scikit-learn's has other priors and constants
+        return None
     if given or isinstance(x, dict) or getattr(family, "noise", False):
         return None
     if isinstance(family, jp.hmm):
@@ -101,9 +104,19 @@ def _least_variance(fit: Any) -> float:
     return np.linalg.eigvalsh(spreads).min() if np.ndim(spreads) == 3 else np.nan
 
 
+def _total(fit: Any) -> float:
+    """Return the log-likelihood of `fit`, or the lower bound of a Bayesian mixture."""
+    import jaxprob as jp
+
+    is_bayesian = isinstance(fit.model, jp.BayesianMixture)
+    return float(fit.history[-1] if is_bayesian else fit.log_likelihood)
+
+
 def _sound_total(fit: Any, problem: Any, true_variance: float) -> float:
     import jaxprob as jp
 
+    if isinstance(problem.family, jp.bayesian_mixture):
+        return _total(fit)
     classes = _classes(fit, problem)
     count = getattr(problem.family, "k", None) or problem.family.states
     is_thin = np.bincount(classes, minlength=count)[:count].min() < _FEWEST_ROWS
@@ -129,7 +142,7 @@ def _one_run(problem: Any, seed: int) -> dict[str, Any]:
         fits.append(jp.em(start.model, x, **given))
     true_variance = np.nan if classes is None else _least_variance(fits[-1])
     found["best"] = max(_sound_total(fit, problem, true_variance) for fit in fits)
-    found["totals"] = [float(fit.log_likelihood) for fit in fits[:2]]
+    found["totals"] = [_total(fit) for fit in fits[:2]]
     if peer := _peer(problem):
         found["peer"] = peer[0]
         found["totals"] += [peer[1](seed, starts) for starts in (1, 10)]

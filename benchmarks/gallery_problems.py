@@ -265,6 +265,12 @@ def own_family(rng: Random) -> Problem:
     return Problem(jp.mixture(waits(), 6), x, classes)
 
 
+def bayesian(make: Callable[[Random], Problem], rng: Random) -> Problem:
+    """Return the problem of `make`, with a Bayesian mixture of 20 in place of its own mixture."""
+    problem = make(rng)
+    return problem._replace(family=jp.bayesian_mixture(problem.family.family, 20))
+
+
 _ALL = slice(None)
 REAL: dict[str, Callable[[Random], Problem]] = {
     "crabs": partial(crabs, gaussians(4)),
@@ -285,6 +291,7 @@ REAL: dict[str, Callable[[Random], Problem]] = {
     "earthquakes": earthquakes,
     "reaction times": speed,
     "rain": rain,
+    "penguins, Bayesian": partial(bayesian, partial(penguins, 3)),
 }
 SIMULATED: dict[str, Callable[[Random], Problem]] = {
     "40 clusters": partial(clusters, n=12_000, d=3, k=40, reach=7),
@@ -312,4 +319,6 @@ SIMULATED: dict[str, Callable[[Random], Problem]] = {
     "6 regimes, long": partial(regimes, 100_000),
     "chains": chains,
     "own family": own_family,
+    "8 clusters, Bayesian": partial(bayesian, partial(clusters, n=3000, d=5, k=8, reach=2)),
+    "mixed columns, Bayesian": partial(bayesian, mixed_columns),
 }

@@ -13,12 +13,32 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import jaxprob as jp
+from jaxprob.models.bayesian.dirichlet import (
+    BayesianBernoulli,
+    BayesianCategorical,
+    BayesianMultinomial,
+)
+from jaxprob.models.bayesian.normal import BayesianGaussian
+from jaxprob.models.bayesian.rates import BayesianPoisson
 from tests.kinds import KINDS, kind_of, kinds
 
 SHAPE = [[2.0, 0.5], [0.5, 1.0]]
 STEP = [[0.75, 0.25], [0.5, 0.5]]
 PAIR = jp.Gaussian([[0.0], [3.0]], [1.5, 1.5], tied=True)
+TWOS = np.full((2, 1), 2.0)
+POSTERIORS = {
+    "size": BayesianGaussian(
+        TWOS, TWOS, [3.0, 1.0], [5.0, 3.0], *[TWOS] * 2, *[[1.0, 3.0]] * 2, *[TWOS] * 2
+    ),
+    "flag": BayesianBernoulli(np.array(SHAPE)[:, None], np.full((2, 1, 2), 0.5)),
+    "level": BayesianCategorical(np.array(SHAPE)[:, None], np.full((2, 1, 2), 0.5)),
+    "words": BayesianMultinomial(SHAPE, np.full((2, 2), 0.25)),
+    "count": BayesianPoisson(3 * TWOS, 2 * TWOS, TWOS, TWOS),
+}
 VERSION_1 = {
+    "bayesian_mixture": jp.BayesianMixture(
+        [2.5, 1.5], [0.5, 0.5], jp.Product(POSTERIORS), [[1.0, 1.0], [0.0, 0.0]]
+    ),
     "bernoulli": jp.Bernoulli([0.25, 1.0], 0.5),
     "categorical": jp.Categorical([[0.5, 0.5, 0], [0.25, 0.25, 0.5]], (2, 3), 1.0),
     "factor_analyzer": jp.FactorAnalyzer([0.0, 1.0], [[1.0, 2.0]], [0.5, 0.5], isotropic=True),

@@ -15,7 +15,7 @@ allows. The *slack* is the gap in nats within which two optima may change places
 
 A `Finalist` is a model, with its count of floored variances and of the runs that reached it.
 `_Rivals` holds a stack of them, flags for those worth trying, and the rows to try them on. `_Check`
-holds the best rival so far, and its log-likelihood. `groups` goes between a model and the weights
+holds the best rival so far, and its objective. `groups` goes between a model and the weights
 of the sampled rows in its components (`groups.py`).
 """
 
@@ -121,7 +121,7 @@ class _Check(NamedTuple):
 
     tried: Any  # how many have been
     winner: Finalist
-    total: Any  # its log-likelihood, or `-inf` if it ended on the floor
+    total: Any  # its objective, or `-inf` if it ended on the floor
 
 
 def _best_on_all_rows(search: Search, best: Optima, is_close: AnyArray) -> Finalist:
@@ -187,10 +187,11 @@ def _rivals(
 
 
 def _best_rival(search: Search, rivals: _Rivals, leader: Finalist) -> Finalist:
-    """Give each rival that is tried a few steps of EM with no prior, and return the likeliest.
+    """Give each rival that is tried a few steps of EM, and return the one that ends highest.
 
-    The result has the model that those steps led to. A rival that ends on the floor beats no other.
-    `leader` only gives the loop its first state.
+    The steps have no prior of the search's. Their objective is the log-likelihood, with any prior
+    that the family itself has. The result has the model that those steps led to. A rival that ends
+    on the floor beats no other. `leader` only gives the loop its first state.
 
     Each rival is first widened a little, to lose any zero that suits only the subsample. Its steps
     are of the fit's own kind, `hard` or soft, and are taken one by one, not in the compiled loop of
@@ -213,7 +214,7 @@ def _best_rival(search: Search, rivals: _Rivals, leader: Finalist) -> Finalist:
         solver = em_solver(lambda _: rival.model, rows, problem.hard)
         solver = solver if rows is problem.data else solver._replace(scoring=None)
         fit = run(prepared(solver._replace(is_small=False), brief), brief)
-        total = xp.where(fit.on_floor, -np.inf, fit.log_likelihood)
+        total = xp.where(fit.on_floor, -np.inf, fit.history[-1])
         is_higher = total - _ROUNDING * abs(total) > now.total
         # Under `vmap` the loop may go on past this fit's own count, and those turns must not count.
         is_better = (now.tried == 0) | ((now.tried < count) & is_higher)

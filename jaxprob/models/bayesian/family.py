@@ -49,7 +49,7 @@ _POSTERIORS: dict[type, Any] = {
 }
 # A search makes at most this many runs, at an effort of 1. Each run drops the components that it
 # does not need, so it has far fewer optima to choose from than a run of an ordinary mixture.
-_MOST_RUNS = 24
+_MOST_RUNS = 16
 
 
 @dataclasses.dataclass(frozen=True)

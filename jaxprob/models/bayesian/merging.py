@@ -133,6 +133,26 @@ def proposed_sets(losses: Array, counts: Array, is_used: Array) -> Array:
     return loops.fori_loop(0, k - 1, join, first)[3]
 
 
+def unless_subsets_gain_more(gains: Array, sets: Array) -> Array:
+    """Return the `gains` `(k,)` of the `sets`, with 0 for any whose subsets together gain more.
+
+    From many small components, merging two whole clusters gains more than merging either one, but
+    less than merging each by itself. The `sets` come in the order of the tree, so each follows its
+    own subsets. `credits` `(k,)` shares out the gains of the best merges so far among their members.
+    """
+
+    def judged(turn: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        gains, credits = state
+        members, gain = sets[turn], gains[turn]
+        is_better = gain > (members * credits).sum()
+        return (
+            jnp.where((jnp.arange(len(gains)) == turn) & ~is_better, 0, gains),
+            jnp.where(is_better & (members > 0), ratio(gain, members.sum()), credits),
+        )
+
+    return loops.fori_loop(0, len(gains), judged, (gains, 0 * gains))[0]
+
+
 def merge_of(members: Array, counts: Array, labelled: Array) -> Array:
     """Return the `sets` `(k, k)` that merge the `members` `(k,)`, and leave the others alone.
 

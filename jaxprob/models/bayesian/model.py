@@ -30,6 +30,7 @@ from jaxprob.models.bayesian.merging import (
     MergingStatistics,
     merge_of,
     proposed_sets,
+    unless_subsets_gain_more,
 )
 from jaxprob.models.class_priors import ConstantWeights
 from jaxprob.models.wrappers.mixture.e_step import MixtureEStep
@@ -189,6 +190,7 @@ class BayesianMixture(Model, Bayesian, Alignable):
         # Labels say that their classes differ, so a set may hold only one such class.
         is_allowed = summed_over(sets, jnp.sign(statistics.labelled)) <= 1
         gains = jnp.where(is_allowed & (gains > _LEAST_GAIN), gains, 0)
+        gains = unless_subsets_gain_more(jax.lax.stop_gradient(gains), sets)
         merge = merge_of(sets[gains.argmax()], statistics.counts, statistics.labelled)
         following = choose(gains.max() > 0, plain._pooled(merge), plain)
         proposed = proposed_sets(

@@ -84,7 +84,7 @@ def test_the_default_fit_keeps_the_components_that_the_data_needs():
     assert isinstance(fit.model.mixture, jp.Mixture)
 
 
-@pytest.mark.parametrize("count", [pytest.param(c, marks=exhaustive) for c in range(2, 9)])
+@pytest.mark.parametrize("count", [2, *(pytest.param(c, marks=exhaustive) for c in range(3, 9))])
 def test_twenty_components_leave_the_right_number_in_nine_runs_of_ten(count):
     family = jp.bayesian_mixture(jp.gaussian(), 20)
     fits = (
@@ -207,7 +207,7 @@ def test_a_mixed_table_from_its_schema():
 @exhaustive
 def test_the_geyser_has_two_kinds_of_eruption():
     geyser = read_csv("faithful")[["eruptions", "waiting"]]
-    assert np.sort(np.bincount(jp.predict(jp.fit(KEY, TEN, geyser).model, geyser)))[-2:].sum() > 230
+    assert_finds(jp.fit(KEY, TEN, geyser).model, geyser, geyser.eruptions > 3)
 
 
 def test_the_summary_has_the_credible_intervals_of_the_used_components():
