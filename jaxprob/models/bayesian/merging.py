@@ -138,7 +138,7 @@ def unless_subsets_gain_more(gains: Array, sets: Array) -> Array:
 
     From many small components, merging two whole clusters gains more than merging either one, but
     less than merging each by itself. The `sets` come in the order of the tree, so each follows its
-    own subsets. `credits` `(k,)` shares out the gains of the best merges so far among their members.
+    own subsets. `credits` `(k,)` shares the gains of the best merges so far among their members.
     """
 
     def judged(turn: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
