@@ -5,6 +5,7 @@ from .fitting.solvers.gradient import fit_gradient, unconstrain
 from .fitting.solvers.kmeans import KMeans, kmeans
 from .fitting.solvers.online import fit_online
 from .frames.inspection import schema
+from .frames.multiple_imputation import multiple_impute
 from .frames.schema import Schema
 from .models.bayesian.family import bayesian_mixture
 from .models.bayesian.model import BayesianMixture
@@ -40,7 +41,9 @@ from .models.tables.regression.model import Regression
 from .models.tables.univariate.family import univariate
 from .models.tables.univariate.model import Univariate
 from .models.tables.univariate.shipped import beta, exponential, gamma, negative_binomial, von_mises
-from .models.tables.zero_inflated import ZeroInflated, zero_inflated
+from .models.tables.zero_inflated.family import zero_inflated
+from .models.tables.zero_inflated.gated import GatedZeroInflated
+from .models.tables.zero_inflated.model import ZeroInflated
 from .models.wrappers.mixture.family import mixture
 from .models.wrappers.mixture.model import GatedMixture, Mixture, NoisyMixture
 from .models.wrappers.product import Product, product
@@ -53,6 +56,9 @@ from .runtime.errors import ConvergenceWarning, DataWarning, DegenerateFitWarnin
 from .storage import load, save
 from .summaries.summary import Summary, summary
 from .verbs.alignment import align
+from .verbs.class_models.order import reorder
+from .verbs.class_models.outcomes import Relation, relate
+from .verbs.class_models.residuals import bivariate_residuals
 from .verbs.columns import condition, marginal
 from .verbs.imputation import impute
 from .verbs.jacobian import log_jacobian
@@ -74,6 +80,7 @@ from .verbs.sources.measures import (
 )
 from .verbs.uncertainty.bootstrap import Bootstrap, bootstrap
 from .verbs.uncertainty.likelihood_ratio import LikelihoodRatio, likelihood_ratio_test
+from .verbs.uncertainty.pooling import Pooled, pool
 from .verbs.uncertainty.standard_errors import standard_errors
 
 __all__ = [
@@ -95,6 +102,7 @@ __all__ = [
     "Fit",
     "GatedHMM",
     "GatedMixture",
+    "GatedZeroInflated",
     "Gaussian",
     "GaussianChain",
     "JointTable",
@@ -108,8 +116,10 @@ __all__ = [
     "NoisyMixture",
     "Oblique",
     "Poisson",
+    "Pooled",
     "Product",
     "Regression",
+    "Relation",
     "Schema",
     "Selection",
     "StateSpace",
@@ -127,6 +137,7 @@ __all__ = [
     "bernoulli",
     "beta",
     "bic",
+    "bivariate_residuals",
     "bootstrap",
     "categorical",
     "causal_order",
@@ -166,6 +177,7 @@ __all__ = [
     "mixture",
     "montecarlo",
     "multinomial",
+    "multiple_impute",
     "multiply",
     "negative_binomial",
     "negentropy",
@@ -174,6 +186,7 @@ __all__ = [
     "parameter_count",
     "plot",
     "poisson",
+    "pool",
     "posterior",
     "ppca",
     "predict",
@@ -182,7 +195,9 @@ __all__ = [
     "pytree",
     "reconstruct",
     "regression",
+    "relate",
     "remove_sources",
+    "reorder",
     "rotate",
     "sample",
     "save",

@@ -55,7 +55,8 @@ from jaxprob.models.tables.univariate.record import (
     find_univariate,
     only_one,
 )
-from jaxprob.models.tables.zero_inflated import ZeroInflated
+from jaxprob.models.tables.zero_inflated.gated import GatedZeroInflated
+from jaxprob.models.tables.zero_inflated.model import ZeroInflated
 from jaxprob.models.wrappers.mixture.model import GatedMixture, Mixture, NoisyMixture
 from jaxprob.models.wrappers.product import Product
 from jaxprob.protocol.family import Family
@@ -90,7 +91,7 @@ _MODELS: dict[str, Any] = {
         *(Bernoulli, Categorical, FactorAnalyzer, Gaussian, GaussianChain, ICA, JointTable),
         *(HMM, KDE, MarkovChain, Mixture, Poisson, Product, StudentT),
         *(GatedMixture, NoisyMixture, Regression, Univariate),
-        *(Autoregression, GatedHMM, Multinomial, StateSpace, ZeroInflated),
+        *(Autoregression, GatedHMM, Multinomial, StateSpace, ZeroInflated, GatedZeroInflated),
         *(BayesianMixture, BayesianGaussian, BayesianPoisson),
         *(BayesianBernoulli, BayesianCategorical, BayesianMultinomial),
         *(DirichletMultinomial, GammaPoisson, IndependentT),

@@ -28,7 +28,7 @@ from jaxprob.models.tables.gaussian.student_t import student_t
 from jaxprob.models.tables.regression.family import regression
 from jaxprob.models.tables.univariate.family import univariate
 from jaxprob.models.tables.univariate.record import describe_univariate, find_univariate
-from jaxprob.models.tables.zero_inflated import zero_inflated
+from jaxprob.models.tables.zero_inflated.family import zero_inflated
 from jaxprob.models.wrappers.mixture.family import mixture
 from jaxprob.models.wrappers.product import product
 from jaxprob.protocol.family import Family

@@ -33,6 +33,8 @@ from jaxprob.models.sequences.discrete_chain.family import markov_chain
 from jaxprob.models.sequences.linear_gaussian.marginals import GaussianMarginals
 from jaxprob.models.tables.univariate.family import univariate
 from jaxprob.protocol.model import Model
+from jaxprob.protocol.results.fit import Fit
+from jaxprob.protocol.titles import with_names
 from jaxprob.protocol.validation import checked_model
 from jaxprob.runtime.errors import one_of
 from jaxprob.runtime.types import AnyArray, DataLike
@@ -166,7 +168,7 @@ class Schema:
 
         A long frame gives a list of `(length, p)`; or with `per="sequence"`, the first row of each.
         The latter suits a *gate*, which sets a mixture's weights from the covariates of each
-        sequence.
+        sequence. The arrays know their names, so a family can choose covariates by name.
 
         >>> import pandas as pd
         >>> frame = pd.DataFrame({"y": [0.5, 1.5], "age": [30, 40], "sex": ["m", "f"]})
@@ -181,10 +183,13 @@ class Schema:
             raise ValueError("this schema has no covariates: use schema(frame, covariates=[...])")
         require_columns(wrap(frame), [covariate.name for covariate in self._covariates])
         table = encode_covariates(wrap(frame), self._covariates)
+        names = self.covariate_names
         if not self._timeline:
-            return table
+            return with_names(table, names)
         sequences = self._placed(frame).split(table)
-        return sequences if per == "position" else np.stack([rows[0] for rows in sequences])
+        if per == "position":
+            return [with_names(rows, names) for rows in sequences]
+        return with_names(np.stack([rows[0] for rows in sequences]), names)
 
     def sequences(self, frame: DataLike) -> tuple[Any, ...]:
         """Return the ids of a long frame, in the order of `encode`, `weights` and `log_prob`."""
@@ -277,15 +282,61 @@ class Schema:
         is, and a column that the frame lacks is added.
         """
         self._require_own(model)
+        data, known = self.encode(frame, unknown=unknown), self._covariates_for(model, frame)
+        return self.filled(frame, impute(model, data, key=key, forecast=False, covariates=known))
+
+    def _covariates_for(self, model: Model, frame: DataLike) -> Any:
+        """Return the covariates of `frame` as `model` takes them, or `None` if it takes none.
+
+        An HMM takes covariates at each position, and a gate over sequences one row for each.
+        """
+        if not (wanted := model.covariate_support()):
+            return None
+        return self.covariates(frame, per="position" if wanted.shape.is_emitted else "sequence")
+
+    def arguments(
+        self, fit: Model | Fit, frame: DataLike, labels: Any = None, covariates: Any = None
+    ) -> tuple[Any, Any, Any]:
+        """Return the `x`, `labels` and `covariates` that a model or its `Fit` takes from `frame`.
+
+        Those that are given are kept. Labels are read if the model has classes, unless the `Fit`
+        was made without them.
+
+        >>> import pandas as pd
+        >>> frame = pd.DataFrame({"visits": [0, 7]})
+        >>> jp.schema(frame, kinds="count").arguments(jp.Poisson([2.0]), frame)[0].tolist()
+        [[0.0], [7.0]]
+        """
+        model, made_with = (fit.model, fit.made_with) if isinstance(fit, Fit) else (fit, None)
+        model, x = checked_model(model), self.encode(frame)
+        self._require_own(model)
+        # A schema gives a dict even of one part, whose model may stand alone.
+        if isinstance(x, Mapping) and len(x) == 1 and not isinstance(model.data_support(), Mapping):
+            (x,) = x.values()
+        takes_labels = model.class_count() and (made_with is None or "labels" in made_with)
+        if (
+            labels is None
+            and takes_labels
+            and self._label
+            and self._label.name in wrap(frame).columns
+        ):
+            labels = self.labels(frame)
+        return x, labels, self._covariates_for(model, frame) if covariates is None else covariates
+
+    def filled(self, frame: DataLike, data: Any) -> Any:
+        """Return a copy of `frame` whose missing values come from `data`, and no other change.
+
+        `data` has the form that `encode` gives, with its gaps filled, as by `impute`.
+
+        >>> import pandas as pd
+        >>> frame = pd.DataFrame({"size": [1.5, None]})
+        >>> jp.schema(frame).filled(frame, {"measurement": [[0.0], [2.5]]})["size"].tolist()
+        [1.5, 2.5]
+        """
         import narwhals as nw
 
-        data, known = self.encode(frame, unknown=unknown), None
-        if wanted := model.covariate_support():
-            # An HMM takes covariates at each position, and a gate over sequences one row for each.
-            known = self.covariates(
-                frame, per="position" if wanted.shape.is_emitted else "sequence"
-            )
-        data = impute(model, data, key=key, forecast=False, covariates=known)
+        if not (self._is_chain or isinstance(data, Mapping)):
+            data = dict.fromkeys(self.parts, data)
         arrays = self._by_name(
             self._joined(data, self._placed(frame).join) if self._timeline else data
         )

@@ -43,6 +43,7 @@ from jaxprob.numerics.functions.logspace import normalize, ratio, safe_log
 from jaxprob.numerics.optimization.newton import newton_step, safe_share
 from jaxprob.numerics.random.draws import pick, pick_in_rows
 from jaxprob.protocol.blocks import by_row
+from jaxprob.protocol.parameters.choices import Used, chosen
 from jaxprob.protocol.parameters.predictors import Linear, diagnose, predictors
 from jaxprob.protocol.results.fit import Diagnostics
 from jaxprob.protocol.support import Support
@@ -232,6 +233,7 @@ class Gate(ClassPrior):
 
     intercept: Array  # (..., k): the log-odds at covariates of zero
     coefficients: Array  # (..., p, k)
+    used_covariates: Used = None  # the others have coefficients of zero, and no statistics
 
     @classmethod
     def of_weights(cls, weights: Array, covariates: int) -> "Gate":
@@ -249,6 +251,11 @@ class Gate(ClassPrior):
     def linear(self) -> Linear:
         """The log-odds as a `Linear` predictor, which evaluates them and changes their basis."""
         return Linear(self.intercept, self.coefficients)
+
+    @property
+    def _fitted_table(self) -> Array:
+        """The intercepts and the used coefficients `(..., k, 1 + used)`, which a step moves."""
+        return self.linear.on_chosen(self.used_covariates).table
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -271,7 +278,7 @@ class Gate(ClassPrior):
 
     def covariates(self) -> Support:
         """Describe the gate's `p` covariates, so that the user's can be read and checked."""
-        return Support.of_covariates(self.coefficients.shape[-2])
+        return Support.of_covariates(self.coefficients.shape[-2], used=self.used_covariates)
 
     def log_weights(self, covariates: Array, whitened: bool) -> tuple[Array, tuple[Array, Array]]:
         """Take the log-softmax of the log-odds. The work is the softmax, and the covariates.
@@ -289,7 +296,8 @@ class Gate(ClassPrior):
         `work` holds the gate's probabilities and the covariates. `posterior` `(m, k, rows)` is each
         row's posterior over the classes, and `weights` `(m, rows)` its weight in each mixture.
         """
-        return gate_statistics(work[0], posterior * weights[:, None], work[1])
+        covariates = chosen(work[1], self.used_covariates, 1)
+        return gate_statistics(work[0], posterior * weights[:, None], covariates)
 
     def m_step(self, counts: Array, statistics: GateStatistics) -> tuple["Gate", Diagnostics]:
         """Take one step of Newton's method on the log-odds of the classes after the first.
@@ -307,9 +315,10 @@ class Gate(ClassPrior):
         is_watched = jnp.repeat(is_present[:, 1:], grams.shape[-1], 1)
         gram = _block_diagonal(grams)
         newton = newton_step(statistics.gradient, gram, statistics.curvature, is_watched=is_watched)
-        table = self.linear.table
+        table, used = self._fitted_table, self.used_covariates
         table = table.at[:, 1:].add(newton.step.reshape(table[:, 1:].shape))
-        return Gate(*Linear.of(table)), diagnose(newton)
+        linear = Linear.of(table).among_all(used, self.coefficients.shape[-2])
+        return Gate(*linear, used), diagnose(newton)
 
     def safeguarded(self, previous: "Gate", radius: Array) -> tuple["Gate", Array]:
         """Shorten the step from `previous` to this gate until it is sure to raise the objective.
@@ -325,7 +334,7 @@ class Gate(ClassPrior):
         others = ~jnp.broadcast_to(jnp.eye(self.shape[-1], dtype=bool), (*low.shape, low.shape[-1]))
         reach = ((high[..., None] - low[..., None, :]) * others).max((-2, -1))
         table = previous.linear.table + step * safe_share(reach)[..., None, None]
-        return Gate(*Linear.of(table)), reach.max()
+        return Gate(*Linear.of(table), self.used_covariates), reach.max()
 
     def recentred(self, statistics: GateStatistics, previous: "Gate") -> GateStatistics:
         """Return `statistics` that were taken under the gate `previous`, as if under this one.
@@ -333,7 +342,8 @@ class Gate(ClassPrior):
         Online EM needs that to average them over steps. The gradient is moved to first order, by
         subtracting `curvature @ step`, where `step` leads from `previous` to this gate.
         """
-        step = (self.linear.table - previous.linear.table)[:, 1:].reshape(statistics.gradient.shape)
+        step = self._fitted_table - previous._fitted_table
+        step = step[:, 1:].reshape(statistics.gradient.shape)
         fall = matmul(statistics.curvature, step[..., None])[..., 0]
         return statistics._replace(gradient=statistics.gradient - fall)
 
@@ -345,7 +355,9 @@ class Gate(ClassPrior):
     def selected(self, classes: Any) -> "Gate":
         """Keep those classes, and restate their log-odds against the one that comes first."""
         intercept, coefficients = self.intercept[classes], self.coefficients[:, classes]
-        return Gate(intercept - intercept[:1], coefficients - coefficients[:, :1])
+        return Gate(
+            intercept - intercept[:1], coefficients - coefficients[:, :1], self.used_covariates
+        )
 
 
 class LogOdds(Domain):

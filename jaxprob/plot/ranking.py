@@ -32,8 +32,8 @@ from jaxprob.plot.canvas import (
 )
 from jaxprob.protocol.results.fit import Status, name_of
 from jaxprob.protocol.verb import verb
+from jaxprob.verbs.selection.names import as_call
 from jaxprob.verbs.selection.result import Candidate, Selection
-from jaxprob.verbs.selection.select import as_call
 
 # The option that is the size of each kind of family, and so goes along the horizontal axis.
 _SIZES: dict[type, str] = {mixture: "k", hmm: "states", factor_analyzer: "rank", ppca: "rank"}

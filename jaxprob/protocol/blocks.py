@@ -83,23 +83,25 @@ def covariates_of(*wanted: Support | None) -> Support | None:
 
     A `Support` describes an array that a model takes, and its `columns` is `None` if their number
     is left open. A wrapper calls this with the `covariate_support` of each thing that it holds,
-    since all read the same covariates. The result has the offsets of them all, which are the
-    covariates whose coefficient is fixed at 1. It asks for covariates at each position of a
-    sequence if any of them does. This raises if they differ in their number of covariates.
+    since all read the same covariates. The result has the choices and the offsets of them all.
+    It asks for covariates at each position of a sequence if any of them does. This raises if they
+    differ in their number of covariates.
     """
     some = [support for support in wanted if support is not None]
     if len({support.columns for support in some} - {None}) > 1:
         raise ValueError("all of a model's coefficients must be for as many covariates")
-    offsets = tuple(sorted({column for support in some for column in support.offsets}))
+    offsets = tuple(sorted({column for support in some for column in support.offsets}, key=str))
+    choices = tuple(sorted({choice for support in some for choice in support.choices}, key=str))
     chosen = max(some, key=lambda support: support.shape.is_emitted, default=None)
-    return chosen and dataclasses.replace(chosen, offsets=offsets)
+    return chosen and dataclasses.replace(chosen, offsets=offsets, choices=choices)
 
 
 class Basis(NamedTuple):
     """The whitened coordinates `(covariates - center) @ matrix` in which a fit works.
 
     They have a mean of zero and about unit covariance. `LinearInCovariates.in_covariate_basis`
-    converts a model to them and back.
+    converts a model to them and back. If a part of the model uses only some covariates, the
+    coordinates at those positions depend on those covariates alone.
 
     Attributes:
         center: `(p,)`, the mean of the covariates.

@@ -148,6 +148,19 @@ def aligned(model: _Model, reference: _Model, sample: Sample | None) -> _Model:
     return model
 
 
+class Reorderable(ABC):
+    """A model whose classes or states the verb `reorder` can renumber. It is not stacked."""
+
+    @property
+    @abstractmethod
+    def reorderable_count(self) -> int:
+        """How many classes may change places. A class of noise is not among them."""
+
+    @abstractmethod
+    def in_order(self, order: Array) -> Self:
+        """Return the same distribution, whose class `i` is the old class `order[i]`."""
+
+
 class Restrictable:
     """A model whose own M-step can serve a fit with `fixed=`. Any other is fitted by gradients.
 

@@ -23,6 +23,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxprob.protocol.parameters.choices import Used
 from jaxprob.protocol.parameters.declared import Declared
 from jaxprob.runtime.tracing import on_host
 from jaxprob.runtime.types import AnyArray
@@ -87,6 +88,17 @@ class NamedArray(NamedTuple):
     # The range of all the entries, or of each: a constraint of `parameter`, or else "correlation".
     constraint: str | tuple[str, ...] = "real"
     marginal: Marginal | None = None  # a Bayesian model gives this, in place of standard errors
+    covariate_key: str | None = None  # for coefficients, which name is the covariate: name or by
+    ratio: str | None = None  # for coefficients, what their exponential is, such as "odds ratio"
+    is_implied: Any = False  # flags of values that follow from others, and so are not printed
+
+    def as_coefficients(self, covariate_key: str, ratio: str | None = None) -> "NamedArray":
+        """Return a copy that is printed in the summary's one table of coefficients.
+
+        `covariate_key` is `"name"` or `"by"`, whichever of an entry's names is the covariate.
+        `ratio` says what the exponential of a coefficient is, if that means anything.
+        """
+        return self._replace(covariate_key=covariate_key, ratio=ratio)
 
     def within(self, constraint: str) -> "NamedArray":
         """Return a copy whose confidence intervals keep within that range, such as `"unit"`."""
@@ -128,6 +140,11 @@ class Place(NamedTuple):
         columns = self.columns(model)
         counts = np.broadcast_to(model.data_support().values.levels, len(columns))
         return list(map(self.names.of_levels, columns, counts))
+
+    def covariates(self, count: int, used: Used = None) -> list[Any]:
+        """Name the `used` ones of the `count` covariates, or all of them."""
+        names = self.names.of_covariates(count)
+        return names if used is None else [names[place] for place in used]
 
     def class_names(self, count: int) -> list[Any]:
         """Name the `count` classes of a wrapper. Labels name only those of the outermost one."""

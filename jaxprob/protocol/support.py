@@ -143,6 +143,7 @@ class Support:
         has_whole_rows: whether a row may be missing only as a whole.
         offset: for responses, the covariate that is their offset.
         offsets: for covariates, all those that are offsets. They may be `-inf`.
+        choices: for covariates, the positions that each part uses, if it does not use them all.
 
     >>> jp.protocol.Support.of_table("count", 3).columns
     3
@@ -154,6 +155,7 @@ class Support:
     has_whole_rows: bool = False
     offset: int | None = None
     offsets: tuple[int, ...] = ()
+    choices: tuple[tuple[int, ...], ...] = ()
 
     @classmethod
     def of_table(
@@ -186,14 +188,22 @@ class Support:
         return cls(_value_set(values), RowShape(order=1, depth=columns, lags=lags, is_series=True))
 
     @classmethod
-    def of_covariates(cls, count: int | None = None, offset: int | None = None) -> "Support":
+    def of_covariates(
+        cls,
+        count: int | None = None,
+        offset: int | None = None,
+        used: tuple[int, ...] | None = None,
+    ) -> "Support":
         """Describe covariates `(n, count)`. The one at the position `offset` is an offset.
 
         They are real numbers, and none may be missing. A model or a family returns this from
-        `covariate_support`.
+        `covariate_support`. If it reads only some of them, `used` gives their positions.
         """
-        table = cls.of_table(REALS, count, complete_for="a model with covariates")
-        return dataclasses.replace(table, offsets=() if offset is None else (offset,))
+        return dataclasses.replace(
+            cls.of_table(REALS, count, complete_for="a model with covariates"),
+            offsets=() if offset is None else (offset,),
+            choices=() if used is None else (used,),
+        )
 
     @classmethod
     def of_inputs(cls, count: int | None = None) -> "Support":
@@ -266,16 +276,23 @@ class Support:
         """
         return np.isin(np.arange(count), self.offsets)
 
-    def require_offsets(self, count: int) -> None:
-        """Raise if an offset lies beyond the `count` covariates that there are.
+    def require_positions(self, count: int | None = None) -> None:
+        """Raise if an offset or a chosen covariate is still a name, or lies beyond the `count`.
 
-        A family names its offset before the data is known, so the position is checked only later.
+        A family chooses its covariates before the data is known, so they are checked only later.
         """
-        if self.offsets and max(self.offsets) >= count:
-            raise ValueError(
-                f"offset={max(self.offsets)} names no column: the covariates have {count}, "
-                "numbered from 0"
-            )
+        named: list[tuple[str, Any]] = [(f"offset={each!r}", each) for each in self.offsets]
+        named += [(f"covariate {each!r}", each) for choice in self.choices for each in choice]
+        for title, covariate in named:
+            if isinstance(covariate, str):
+                raise ValueError(
+                    f"{title} is a name, so covariates= must be a frame or come from a schema; "
+                    "for an array or a stream, give its position"
+                )
+            if count is not None and covariate >= count:
+                raise ValueError(
+                    f"{title} names no column: the covariates have {count}, numbered from 0"
+                )
 
 
 Supports: TypeAlias = Support | dict[str, "Supports"]

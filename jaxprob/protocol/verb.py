@@ -12,8 +12,10 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 
-from jaxprob.protocol.titles import frame_titles, require_titles, titles_of
+from jaxprob.protocol.parameters.choices import with_positions
+from jaxprob.protocol.titles import frame_titles, names_of_covariates, require_titles, titles_of
 from jaxprob.runtime.errors import require_static
+from jaxprob.runtime.numeric_options import HasOptions
 from jaxprob.runtime.printing import showing_compilations
 from jaxprob.runtime.program_keys import settings_read_once
 
@@ -28,8 +30,9 @@ def verb(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Resul
     Here NaN marks a missing value and -inf an impossible one, flags multiply floats, and the host
     pads the rows and tests for convergence.
 
-    It also checks that frames have the columns of any model that is passed, reads the settings that
-    key compiled programs only once, and with `progress=` shows what is being compiled.
+    It also checks that frames have the columns of any model that is passed, finds the covariates
+    that a family names, reads the settings that key compiled programs only once, and with
+    `progress=` shows what is being compiled.
     """
     names = list(inspect.signature(function).parameters)
     takes_data = "x" in names or "covariates" in names
@@ -39,7 +42,10 @@ def verb(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Resul
         """Check `progress` and the columns of any frames, and run the verb under its settings."""
         require_static("progress", kwargs.get("progress"))
         if takes_data:
-            _require_fitted_columns(dict(zip(names, args, strict=False)) | kwargs)
+            arguments = dict(zip(names, args, strict=False)) | kwargs
+            if known := names_of_covariates(arguments.get("covariates")):
+                args, kwargs = _with_chosen_positions(args, kwargs, known)
+            _require_fitted_columns(arguments)
         with (
             guards_lifted(),
             settings_read_once(),
@@ -64,6 +70,15 @@ def guards_lifted() -> Iterator[None]:
         jax.transfer_guard("allow"),
     ):
         yield
+
+
+def _with_chosen_positions(args: Any, kwargs: Any, names: list[Any]) -> Any:
+    """Return a verb's arguments, with each family's chosen covariates found among these `names`."""
+
+    def resolved(argument: Any) -> Any:
+        return with_positions(argument, names) if isinstance(argument, HasOptions) else argument
+
+    return tuple(map(resolved, args)), {name: resolved(each) for name, each in kwargs.items()}
 
 
 def _require_fitted_columns(arguments: dict[str, Any]) -> None:

@@ -26,6 +26,9 @@ class HasOptions:
     numeric_options: ClassVar[tuple[str, ...]] = ()
     """The names of the options that are inputs, whenever their values pass `is_number`."""
 
+    covariate_options: ClassVar[tuple[str, ...]] = ()
+    """The names of the options that choose covariates. A verb turns their names into positions."""
+
     def with_options(self, **changes: Any) -> Self:
         """Return a copy with these options changed. The new values are not checked.
 

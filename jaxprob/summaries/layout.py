@@ -34,13 +34,23 @@ _LINE = 100
 # A smaller p-value is printed only as being below this one.
 _LEAST_P_VALUE = 1e-16
 # The statistics that are totals over the rows, in nats or twice that.
-_TOTALS = "log_likelihood", "lower_bound", "aic", "bic", "icl", "g_squared", "chi_squared"
+_TOTALS = (
+    "log_likelihood",
+    "lower_bound",
+    "aic",
+    "bic",
+    "adjusted_bic",
+    "icl",
+    "g_squared",
+    "chi_squared",
+)
 # The printed names of statistics. Any other is printed with spaces for its underscores.
 _TITLES = {
     "log_likelihood": "log-likelihood",
     "g_squared": "G²",
     "chi_squared": "χ²",
     "p_value": "p-value",
+    "adjusted_bic": "adjusted BIC",
     **{criterion: criterion.upper() for criterion in ("aic", "bic", "icl", "rmsea", "tli")},
 }
 
@@ -60,7 +70,7 @@ def as_text(name: Any) -> str:
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in str(name))
 
 
-def _number(value: float, decimals: int | None = None) -> str:
+def number_text(value: float, decimals: int | None = None) -> str:
     """Format `value` with so many `decimals`, or else to four significant digits. NaN is "n/a".
 
     By default a number from 10,000 to a billion is written out whole. Zero never has a minus sign.
@@ -72,7 +82,7 @@ def _number(value: float, decimals: int | None = None) -> str:
     return f"{value:.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:z.4g}"
 
 
-def _p_value(value: float) -> str:
+def p_value_text(value: float) -> str:
     """Format a p-value for a cell: to three decimals, or two significant digits below 0.001.
 
     A value under `_LEAST_P_VALUE` is shown only as being below that, and NaN as "n/a".
@@ -97,12 +107,12 @@ def estimates_table(title: str, records: list[dict[str, Any]], level: float) -> 
         name = f"{record['parameter']} {', '.join(names)}".strip()
         # A column without a name has only its number in its part.
         is_numbered = has_parts and record["part"] and isinstance(record["name"], int)
-        test = [_number(record["z"], 2), _p_value(record["p_value"])]
+        test = [number_text(record["z"], 2), p_value_text(record["p_value"])]
         return [
             as_text(name + f" [{record['part']}]" * bool(is_numbered)),
-            *(_number(record[key]) for key in ("estimate", "standard_error")),
+            *(number_text(record[key]) for key in ("estimate", "standard_error")),
             *(["", ""] * has_tests if math.isnan(record["z"]) else test),
-            *(_number(record[key]) for key in ("lower", "upper")),
+            *(number_text(record[key]) for key in ("lower", "upper")),
         ]
 
     ends = (f"{50 + side * 50 * level:g}%" for side in (-1, 1))
@@ -119,7 +129,7 @@ def statistics_table(statistics: dict[str, Any]) -> Table:
     def cell(name: str, value: float) -> str:
         """Format the `value` of the statistic called `name`."""
         decimals = 2 if name in _TOTALS else None
-        return _p_value(value) if name == "p_value" else _number(value, decimals)
+        return p_value_text(value) if name == "p_value" else number_text(value, decimals)
 
     rows = [
         [_TITLES.get(name, name.replace("_", " ")), cell(name, value)]
@@ -145,11 +155,11 @@ def parameter_table(array: NamedArray, errors: np.ndarray | None) -> tuple[Table
 
     def cell(component: int, entry: int) -> str:
         """Format the estimate at these two indices, with any standard error in brackets."""
-        estimate = _number(array.values[component, entry], decimals)
+        estimate = number_text(array.values[component, entry], decimals)
         return (
             estimate
             if errors is None
-            else f"{estimate} ({_number(errors[component, entry], decimals)})"
+            else f"{estimate} ({number_text(errors[component, entry], decimals)})"
         )
 
     names, by = (list(dict.fromkeys(names)) for names in zip(*array.entries, strict=True))

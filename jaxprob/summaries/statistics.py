@@ -65,6 +65,7 @@ def fit_statistics(model: Model, size: float, data: Data, missing: bool) -> dict
 
     cost = float(penalty("bic", size, rows))
     figures |= {"parameters": size, "aic": 2 * size - 2 * total, "bic": cost - 2 * total}
+    figures["adjusted_bic"] = float(penalty("adjusted_bic", size, rows)) - 2 * total
     if k := model.class_count():
         classes = classification(model, rows)
         figures["icl"] = cost - 2 * float(total_score(model, rows, classified=True))

@@ -17,8 +17,7 @@ import functools
 import itertools
 import math
 import warnings
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -31,7 +30,7 @@ from jaxprob.models.tables.factors.model import FactorAnalyzer
 from jaxprob.models.tables.factors.oblique import Oblique, oblique
 from jaxprob.models.tables.factors.rotation import rotate
 from jaxprob.protocol.blocks import Block
-from jaxprob.protocol.labelling import NamedArray, Names, Place
+from jaxprob.protocol.labelling import Marginal, NamedArray, Names, Place
 from jaxprob.protocol.model import Model
 from jaxprob.protocol.posteriors import holds_posterior
 from jaxprob.protocol.results.fit import Fit
@@ -42,6 +41,7 @@ from jaxprob.runtime.errors import DegenerateFitWarning, non_negative, one_of
 from jaxprob.runtime.tracing import require_concrete
 from jaxprob.runtime.types import DataLike
 from jaxprob.summaries import layout
+from jaxprob.summaries.coefficients import Record, coefficient_records, coefficients_table
 from jaxprob.summaries.naming import names_of
 from jaxprob.summaries.statistics import Data, fit_statistics
 from jaxprob.summaries.wald import wald
@@ -57,6 +57,8 @@ from jaxprob.verbs.uncertainty.standard_errors import (
 
 # With more entries, a row for each would be too long to read, and classes go side by side.
 _MOST_LISTED = 100
+# With more coefficients, they too go in compact tables.
+_MOST_COEFFICIENTS = 200
 # The note under a summary of a model that is too large for standard errors.
 _TOO_MANY = f"With over {MOST_PARAMETERS:,} parameters there are no standard errors: use bootstrap."
 # The note under tables that have their classes side by side.
@@ -74,9 +76,9 @@ class Summary:
 
     Attributes:
         statistics: a dict, with those of these that apply: `rows`, `sequences`, `positions`,
-            `total_weight`, `log_likelihood`, `lower_bound`, `parameters`, `aic`, `bic`, `icl`,
-            `entropy`, `class_sizes`, `g_squared`, `chi_squared`, `degrees_of_freedom`, `p_value`,
-            `rmsea` and `tli`.
+            `total_weight`, `log_likelihood`, `lower_bound`, `parameters`, `aic`, `bic`,
+            `adjusted_bic`, `icl`, `entropy`, `class_sizes`, `g_squared`, `chi_squared`,
+            `degrees_of_freedom`, `p_value`, `rmsea` and `tli`.
 
     >>> jp.summary(jp.Poisson([2.0])).parameters[0]["estimate"]
     2.0
@@ -97,30 +99,75 @@ class Summary:
         covariate, a factor or another column. A name that does not apply is `None`, and an unknown
         figure is NaN. So are `z` and `p_value` for a parameter whose range ends at zero.
         """
-        by_class: dict[Any, list[dict[str, Any]]] = {None: []}
-        for array, errors in self._arrays:
+        return [record for _, record in self._records(self._arrays, with_implied=True)]
+
+    def _records(self, arrays: list[Any], with_implied: bool) -> list[tuple[NamedArray, Record]]:
+        """Return a record for each entry of these `arrays`, class by class, beside its array.
+
+        Unless `with_implied`, those that follow from others are left out: the zeros of a reference
+        class, and the first of two levels.
+        """
+        by_class: dict[Any, list[tuple[NamedArray, Record]]] = {None: []}
+        for array, errors in arrays:
             figures = wald(array, errors, self._level)
-            for row, component in enumerate(array.components):
-                place = {"component": component, "part": array.part, "parameter": array.parameter}
-                by_class.setdefault(component, []).extend(
-                    place
-                    | {"name": name, "by": by}
-                    | {key: float(values[row, entry]) for key, values in figures.items()}
-                    for entry, (name, by) in enumerate(array.entries)
-                )
+            is_listed = np.broadcast_to(
+                with_implied | ~np.asarray(array.is_implied), array.values.shape
+            )
+            for row, entry in zip(*np.nonzero(is_listed), strict=True):
+                component, (name, by) = array.components[row], array.entries[entry]
+                record = {"component": component, "part": array.part, "parameter": array.parameter}
+                record |= {"name": name, "by": by}
+                record |= {key: float(values[row, entry]) for key, values in figures.items()}
+                by_class.setdefault(component, []).append((array, record))
         shared = by_class.pop(None)
-        return [record for records in (*by_class.values(), shared) for record in records]
+        return [pair for pairs in (*by_class.values(), shared) for pair in pairs]
+
+    def to_frame(
+        self, which: Literal["parameters", "coefficients", "statistics"] = "parameters"
+    ) -> Any:
+        """Return a table as a pandas frame, which can write LaTeX, Markdown or a spreadsheet.
+
+        Args:
+            which: `"parameters"` for all that are printed, with the keys of `parameters` that
+                apply; `"coefficients"` for those on covariates, by equation and covariate, with
+                any odds or rate ratios; or `"statistics"`.
+
+        >>> jp.summary(jp.Poisson([2.0])).to_frame()["estimate"].tolist()
+        [2.0]
+        """
+        import pandas as pd
+
+        one_of("which", which, ("parameters", "coefficients", "statistics"))
+        if which == "statistics":
+            numbers = {name: value for name, value in self.statistics.items() if not np.ndim(value)}
+            return pd.Series(numbers, name="value", dtype=float).to_frame()
+        if which == "parameters":
+            records = [record for _, record in self._records(self._arrays, with_implied=False)]
+            return pd.DataFrame(records, dtype=object).dropna(axis=1, how="all").infer_objects()
+        if not (records := self._coefficients()):
+            raise ValueError("this model has no covariates, and so no coefficients")
+        frame = pd.DataFrame(records).set_index(["equation", "covariate"])
+        return frame.dropna(axis=1, how="all")
+
+    def _coefficients(self) -> list[Record]:
+        """Return the rows of the table of coefficients. Without covariates there are none."""
+        arrays = [pair for pair in self._arrays if pair[0].covariate_key]
+        return coefficient_records(self._records(arrays, with_implied=False))
 
     def _laid_out(self) -> tuple[list[layout.Table], list[str]]:
         """Return the tables to print, in order, and the notes that go under them.
 
         The statistics come first, then the sizes of any classes. A few estimates with errors are
         *listed*: each class has a table, with a row for each entry. Otherwise each parameter has a
-        compact table, with the classes side by side.
+        compact table, with the classes side by side. Coefficients with errors have one table apart.
         """
         has_errors = any(errors is not None for _, errors in self._arrays)
-        is_listed = has_errors and sum(a.values.size for a, _ in self._arrays) <= _MOST_LISTED
-        arrays = [] if is_listed else list(self._arrays)
+        coefficients = self._coefficients() if has_errors else []
+        is_apart = 0 < len(coefficients) <= _MOST_COEFFICIENTS
+        others = [pair for pair in self._arrays if not (is_apart and pair[0].covariate_key)]
+        others = [_without_implied_entries(*pair) for pair in others]
+        is_listed = has_errors and sum(a.values.size for a, _ in others) <= _MOST_LISTED
+        arrays = [] if is_listed else list(others)
         if sizes := self.statistics.get("class_sizes"):
             classes = self._arrays[0][0].components
             arrays.insert(
@@ -138,7 +185,8 @@ class Summary:
                 tables[-1].rows.extend(table.rows)
             else:
                 tables.append(table)
-        listed = self.parameters if is_listed else []
+        tables += [coefficients_table(coefficients, self._level)] if is_apart else []
+        listed = [record for _, record in self._records(others, False)] if is_listed else []
         for component, records in itertools.groupby(listed, lambda record: record["component"]):
             title = "" if component is None else f"class {component}"
             tables.append(layout.estimates_table(title, list(records), self._level))
@@ -208,7 +256,7 @@ def summary(
     if x is None:
         statistics = _statistics_without_data(model, fit)
     else:
-        data = _encoded(model, Data(x, weights, labels, covariates), schema, fit)
+        data = _encoded(fit or model, Data(x, weights, labels, covariates), schema)
         # This raises unless weights, labels and the like are given just where the fit had them.
         Provenance.of(None, data.block).require_as_made(fit)
         statistics = fit_statistics(model, parameter_count(fit or model), data, missing)
@@ -224,6 +272,26 @@ def summary(
         _notes=notes,
         _level=level,
     )
+
+
+def _without_implied_entries(array: NamedArray, errors: Any) -> tuple[NamedArray, Any]:
+    """Return `array` and its `errors` without the entries that are implied in every component."""
+    is_implied = np.broadcast_to(array.is_implied, array.values.shape)
+    kept = np.flatnonzero(~is_implied.all(0))
+    if len(kept) in (0, len(array.entries)):
+        return array, errors
+    entries = [array.entries[index] for index in kept]
+    marginal = array.marginal and Marginal(
+        array.marginal.deviation[:, kept],
+        lambda level, m=array.marginal: m.quantile(level)[:, kept],  # type: ignore[misc]
+    )
+    shown = array._replace(
+        entries=entries,
+        values=array.values[:, kept],
+        is_implied=is_implied[:, kept],
+        marginal=marginal,
+    )
+    return shown, None if errors is None else errors[:, kept]
 
 
 def _has_chain(model: Model) -> bool:
@@ -271,34 +339,12 @@ def _notes_on(errors: list[np.ndarray], arrays: list[NamedArray]) -> list[str]:
     return [f"An error of n/a: on a boundary, or not identified.{advice}"] * bool(unknown)
 
 
-def _encoded(model: Model, data: Data, schema: Schema | None, fit: Fit | None) -> Data:
-    """Return `data` with its frame encoded by the `schema`, or as it is if either is lacking.
-
-    The statistics and the errors need the arrays that the model was fitted to, which a `Schema`
-    makes from a frame. Covariates that the model needs come from the frame too, unless they were
-    given. So do the labels, if the model has classes and the `fit` is not known to have been made
-    without labels.
-    """
+def _encoded(fit: Model | Fit, data: Data, schema: Schema | None) -> Data:
+    """Return `data` with its frame encoded by the `schema`, or as it is if either is lacking."""
     if schema is None or not hasattr(data.x, "columns"):
         return data
-    x, (frame, weights, labels, covariates) = schema.encode(data.x), data
-    # A schema gives a dict even of one part, whose model may stand alone.
-    if isinstance(x, Mapping) and len(x) == 1 and not isinstance(model.data_support(), Mapping):
-        (x,) = x.values()
-    if (
-        labels is None
-        and (fit is None or fit.made_with is None or "labels" in fit.made_with)
-        and schema._label
-        and model.class_count()
-        and schema._label.name in frame.columns
-    ):
-        labels = schema.labels(frame)
-    if covariates is None and (wanted := model.covariate_support()):
-        # An HMM takes covariates at each position, and a gate over sequences one row for each.
-        covariates = schema.covariates(
-            frame, per="position" if wanted.shape.is_emitted else "sequence"
-        )
-    return Data(x, weights, labels, covariates)
+    x, labels, covariates = schema.arguments(fit, data.x, data.labels, data.covariates)
+    return Data(x, data.weights, labels, covariates)
 
 
 def _errors(

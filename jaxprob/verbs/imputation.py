@@ -28,7 +28,7 @@ from jaxprob.data.containers.rows import Rows
 from jaxprob.data.layouts import is_table, layout_of
 from jaxprob.data.reading.loading import load_rows
 from jaxprob.numerics.columns import is_missing
-from jaxprob.numerics.execution.blocks import count_rows, draw_plan
+from jaxprob.numerics.execution.blocks import count_rows, draw_plan, map_blocks
 from jaxprob.numerics.powers import power_of_four
 from jaxprob.numerics.precision import largest_exact_integer
 from jaxprob.protocol.blocks import Block, Values
@@ -52,15 +52,17 @@ def impute(
     *,
     key: Array | None = None,
     forecast: bool = True,
+    labels: ArrayLike | None = None,
     covariates: ArrayLike | None = None,
     missing: bool = True,
 ) -> Any:
     """Return `x` `(n, d)` with its missing values filled in, given the rest of each row.
 
     Without a key, a measurement or a count gets its conditional mean, and a level the most likely
-    one. With a key, the missing values of a row are drawn jointly; several keys give multiple
-    imputation. Levels that came as integers return as int32, and all else as floats: NumPy's
-    float64 if counts or levels are too large for the working precision.
+    one. With a key, the missing values of a row are drawn jointly. Levels that came as
+    integers return as int32, and all else as floats: NumPy's float64 if counts or levels are too
+    large for the working precision. In a table, a row with one of the `labels` is filled from that
+    class. For inference from the completed data, use `multiple_impute`.
 
     A chain's sequences are padded to the longest, and the padding is filled too, as a forecast.
     With `forecast=False`, and always for an `HMM`, a list gives a list with the same lengths.
@@ -77,12 +79,14 @@ def impute(
                 f"{support.complete_for} cannot take missing values, so it cannot fill them: "
                 "impute from a gaussian, a factor_analyzer or a mixture"
             )
+        if labels is not None and support.shape.order:
+            raise ValueError("impute takes labels only for the rows of a table, not for sequences")
     key, model = None if key is None else checked_key(key), given_start(model)
 
     def fill(parts: Block, group: int) -> tuple[Any, Array]:
         """Fill the rows of one group. Group 0 takes the key itself, and others fold theirs in."""
         group_key = jax.random.fold_in(key, group) if key is not None and group else key
-        return _filled(model, parts, group_key, missing)
+        return _filled(model, parts._replace(labels=labels), group_key, missing)
 
     return warn_if_impossible(
         *for_each_entry(model, given, fill, keeps_lengths=not forecast, missing=missing)
@@ -166,12 +170,24 @@ def _impute(model: Model, rows: Rows, key: Array | None, most: int | None) -> An
         filled = jax.tree.map(merge, model.data_support(), rows.values, block.values, guess)
         return filled, scores[0]
 
-    if most is None:
+    def filled_in_blocks(stored: Rows, plan: Any) -> Any:
+        """Fill all the `stored` rows. `Rows.map_exactly` would leave any labels out."""
+        if stored.labels is None:
+            return stored.map_exactly(fill, plan)
+
+        def of_block(arrays: Block, index: Array) -> Any:
+            return fill(stored.unpack(arrays, np.True_), index)
+
+        return map_blocks(of_block, stored.arrays, count_rows(stored.values), plan, stored.count)
+
+    if most is None and rows.labels is None:
         return rows.map(fill, e_step.block_rows(rows.width))
+    if most is None:
+        return filled_in_blocks(rows, rows.block_size(e_step.block_rows(rows.width)))
     plan, count, padded = draw_plan(e_step.cost(rows.width), most), count_rows(rows.values), rows
     size = plan.size
     if count < size:
         # Fill up one whole block with copies of the first row, as padding would have done.
         places = np.arange(size) * (np.arange(size) < count)
         padded = rows.holding(jax.tree.map(lambda array: array[places], rows.arrays))
-    return jax.tree.map(lambda array: array[:count], padded.map_exactly(fill, plan))
+    return jax.tree.map(lambda array: array[:count], filled_in_blocks(padded, plan))

@@ -63,6 +63,8 @@ def data_support(owner: Family | Model | Support, given: Block, missing: bool = 
         )
     if wanted is not None and given.covariates is None:
         raise ValueError(f"this {kind} depends on covariates: pass covariates=")
+    if wanted is not None:
+        wanted.require_positions()
     return Block(values, wanted)
 
 
@@ -167,7 +169,7 @@ def with_all_axes(array: Any, support: Support, name: str) -> AnyArray | Packed:
     here.
     """
     array = layout_of(support).with_all_axes(array, name)
-    support.require_offsets(array.shape[-1])
+    support.require_positions(array.shape[-1])
     return _as_codes(array, support, name) if support.values.needs_integers else array
 
 

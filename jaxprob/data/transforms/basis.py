@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxprob.data.containers.row_programs import reduces_rows
@@ -68,7 +69,7 @@ def bases_of(owner: Family | Model, data: Data) -> tuple[Basis | None, Basis | N
     require_size("the covariates' covariance", len(center) ** 2, MOST_PARAMETERS, "use fewer")
     is_offset = support.is_offset(len(center))
     products = data.sum(lambda rows: _products(rows, center, unit))
-    whole = _whitening(center, unit, products, is_offset)
+    whole = _whitening(center, unit, products, is_offset, support.choices)
     powers = with_basis(data, whole).sum(lambda rows: _powers(rows, is_offset))
     return _completed(whole, powers, is_offset), whole
 
@@ -198,7 +199,13 @@ def _products(rows: Rows, center: Array, unit: Array) -> Array:
 
 
 @light_program
-def _whitening(center: Array, unit: Array, products: Array, is_offset: Any) -> Basis:
+def _whitening(
+    center: Array,
+    unit: Array,
+    products: Array,
+    is_offset: Any,
+    choices: tuple[tuple[int, ...], ...],
+) -> Basis:
     """Return the basis that whitens covariates with these `_products`, as yet with no radius.
 
     `products` is the weighted sum of `outer(z, z)` for `z = [1, (covariates - center) / unit]`,
@@ -207,7 +214,7 @@ def _whitening(center: Array, unit: Array, products: Array, is_offset: Any) -> B
     The basis standardises each column, and then applies the inverse Cholesky factor of the
     correlations. So a coordinate is what the earlier covariates leave unexplained of its own. A
     constant or collinear column comes out near zero, which the M-step reports. `is_offset` is
-    `(p,)`.
+    `(p,)`, and `choices` lists the covariates of each part that uses only some.
     """
     shift, squares = products[0, 1:] / products[0, 0], products[1:, 1:] / products[0, 0]
     covariance, center = squares - outer(shift, shift), center + shift * unit
@@ -220,17 +227,41 @@ def _whitening(center: Array, unit: Array, products: Array, is_offset: Any) -> B
     # A margin on the diagonal keeps collinear columns from breaking the factorisation.
     margin = rounding_of(jnp.ones_like(scale)) * len(scale) ** 0.5
     correlation += jnp.diag(jnp.where(is_constant, 1, margin))
-    factor = factor_of(correlation)
+    matrix, inverse = _decorrelation(correlation, choices)
     # A constant column is divided by its own size, which leaves its rounding near zero.
     scale = jnp.where(is_constant, abs(center) + (center == 0), scale * unit)
     scale = jnp.where(is_offset, 1, scale)
-    inverse = square_root(correlation, factor).T * scale[None]
     return Basis(
         center=center,
-        matrix=factor.T / scale[:, None],
-        inverse=inverse,
+        matrix=matrix / scale[:, None],
+        inverse=inverse * scale[None],
         radius=jnp.zeros((), center.dtype),
     )
+
+
+def _decorrelation(correlation: Array, choices: tuple[tuple[int, ...], ...]) -> tuple[Array, Array]:
+    """Return a matrix `(p, p)` that decorrelates standardised covariates, and its inverse.
+
+    The coordinates at the positions of each of the `choices` must depend on its covariates alone.
+    So a covariate is freed only of those that every part which uses it uses too. Covariates with
+    the same users form a group, and those with the most users go first. Without choices there is
+    one group, and the matrix is the inverse Cholesky factor.
+    """
+    count = len(correlation)
+    users = [frozenset(c for c in choices if place in c) for place in range(count)]
+    identity = jnp.eye(count, dtype=correlation.dtype)
+    matrix = inverse = identity
+    for group in sorted(dict.fromkeys(users), key=len, reverse=True):
+        own = np.flatnonzero([each == group for each in users])
+        earlier = np.flatnonzero([each > group for each in users])
+        order, first = np.r_[earlier, own], len(earlier)
+        among = correlation[np.ix_(order, order)]
+        factor = factor_of(among)
+        matrix = matrix.at[np.ix_(order, own)].set(factor[first:].T)
+        # The group's covariates are its coordinates, less what the earlier covariates put in those.
+        rest = identity[:, own] - matmul(inverse[:, earlier], factor[first:, :first].T)
+        inverse = inverse.at[:, own].set(matmul(rest, square_root(among, factor)[first:, first:].T))
+    return matrix, inverse
 
 
 @reduces_rows

@@ -44,7 +44,7 @@ from jaxprob.numerics.functions.divergences import (
     log_gamma_terms,
 )
 from jaxprob.protocol.blocks import Sample
-from jaxprob.protocol.capabilities import Alignable, Bayesian
+from jaxprob.protocol.capabilities import Alignable, Bayesian, Reorderable
 from jaxprob.protocol.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.protocol.labelling import NamedArray, Place
 from jaxprob.protocol.model import Model, map_models, models_in
@@ -75,7 +75,7 @@ class _ExpectedWeights(ConstantWeights):
 
 
 @pytree
-class BayesianMixture(Model, Bayesian, Alignable):
+class BayesianMixture(Model, Bayesian, Alignable, Reorderable):
     """A posterior over mixtures of at most `k` components, as `bayesian_mixture` fits.
 
     `log_prob`, `posterior`, `predict`, `sample` and `impute` use its posterior predictive: the
@@ -230,6 +230,13 @@ class BayesianMixture(Model, Bayesian, Alignable):
             lambda array: array[chosen], (self.concentration, self.prior, self.components)
         )
         return type(self)(concentration, prior, components, self.proposed_merges[chosen][:, chosen])
+
+    @property
+    def reorderable_count(self) -> int:
+        return self.class_count()
+
+    def in_order(self, order: Array) -> Self:
+        return self.with_classes(order)
 
     def aligned_with(self, reference: Any, sample: Sample | None) -> Self:
         """Return the same posterior, with its components in the order of those of `reference`."""

@@ -19,6 +19,7 @@ from jaxprob.numerics.algebra.linalg import einsum
 from jaxprob.numerics.execution import loops
 from jaxprob.numerics.optimization.newton import Newton
 from jaxprob.protocol.blocks import Basis
+from jaxprob.protocol.parameters.choices import Used, among_all, chosen
 from jaxprob.protocol.results.fit import Diagnostics, Status
 from jaxprob.runtime.tracing import namespace
 
@@ -67,18 +68,33 @@ class Linear(NamedTuple):
         columns = jnp.expand_dims(predictors(covariates), range(self.intercept.ndim))
         return compensated_dot(self.table[..., None], columns, -2)
 
-    def in_basis(self, basis: Basis, undo: bool) -> "Linear":
+    def on_chosen(self, used: Used) -> "Linear":
+        """Return the predictor with only the coefficients of the `used` covariates."""
+        return Linear(self.intercept, chosen(self.coefficients, used, -2))
+
+    def among_all(self, used: Used, count: int) -> "Linear":
+        """Undo `on_chosen`, with coefficients of zero for the rest of the `count` covariates."""
+        return Linear(self.intercept, among_all(self.coefficients, used, count, -2))
+
+    def in_basis(self, basis: Basis, undo: bool, used: Used = None) -> "Linear":
         """Return the same predictor for covariates in `basis`, or with `undo` for the user's own.
 
         On the way back, the coefficients are rounded so that the intercept can be held accurately
-        too. Gradients are those of the exact conversion.
+        too. Gradients are those of the exact conversion. If only some covariates are `used`, the
+        coefficients of the others stay zero.
         """
+        if used is not None:
+            center, *matrices, radius = basis
+            matrix, inverse = (chosen(chosen(each, used, 0), used, 1) for each in matrices)
+            own = Basis(chosen(center, used, 0), matrix, inverse, radius)
+            converted = self.on_chosen(used).in_basis(own, undo) if used else self.on_chosen(used)
+            return converted.among_all(used, len(center))
         if not undo:
             return Linear(self.at(basis.center), _turned(basis.inverse, self.coefficients))
         coefficients = _turned(basis.matrix, self.coefficients)
-        chosen = _best_rounding(*lax.stop_gradient((self, basis)))
-        # This has the value of `chosen`, and the gradient of the exact conversion.
-        coefficients = chosen + (coefficients - lax.stop_gradient(coefficients))
+        rounded = _best_rounding(*lax.stop_gradient((self, basis)))
+        # This has the value of `rounded`, and the gradient of the exact conversion.
+        coefficients = rounded + (coefficients - lax.stop_gradient(coefficients))
         return Linear(Linear(self.intercept, coefficients).at(-basis.center), coefficients)
 
     def bounds(self, radius: Array) -> tuple[Array, Array]:

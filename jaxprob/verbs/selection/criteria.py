@@ -125,13 +125,15 @@ def penalty(criterion: str, parameters: float, rows: Rows) -> Number:
     """Return what a criterion adds to -2 times the log-likelihood, for `p` parameters.
 
     That is `2 p` for `"aic"`, and otherwise `p log n`, where `n` is the weight of the observations.
+    For `"adjusted_bic"`, `n` is replaced by `(n + 2) / 24`.
     """
     if criterion == "aic":
         return 2 * parameters
     count = observation_count(rows)
     if certainly(count == 0):
         raise ValueError("x has no observed entry")
-    return parameters * namespace(count).log(count)
+    size = (count + 2) / 24 if criterion == "adjusted_bic" else count
+    return parameters * namespace(count).log(size)
 
 
 def _score(criterion: str, given_model: Model | Fit, given: Block, missing: bool) -> Array:

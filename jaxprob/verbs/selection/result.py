@@ -8,7 +8,7 @@ A `Selection` holds the `table`, with a `Candidate` row for each family that was
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,7 @@ _PRINTED = {
     "parameters": ("parameters", "{:g}"),
     "aic": ("aic", "{:.2f}"),
     "bic": ("bic", "{:.2f}"),
+    "adjusted_bic": ("adjusted_bic", "{:.2f}"),
     "entropy": ("entropy", "{:.3f}"),
     "smallest class": ("smallest_class", "{:.1%}"),
 }
@@ -38,6 +39,7 @@ class Candidate(NamedTuple):
     bic: float
     entropy: float  # relative: 1 if the class of every row is certain, and 0 if none is at all
     smallest_class: float  # its share of the total weight, among the classes that are not noise
+    adjusted_bic: float = math.nan  # BIC with `(n + 2) / 24` in place of `n`
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -47,13 +49,13 @@ class Selection:
     Attributes:
         criterion: what the scores are.
         table: a named tuple for each family, best first, with its `name`, `score`,
-            `log_likelihood`, `parameters`, `status`, `aic`, `bic`, `entropy` (as in `summary`) and
-            `smallest_class` (its share). What does not apply is NaN. `pandas.DataFrame` takes it.
+            `log_likelihood`, `parameters`, `status`, `aic`, `bic`, `entropy` (as in `summary`),
+            `smallest_class` (its share) and `adjusted_bic`. What does not apply is NaN.
         families, fits: in the order of the table.
 
     >>> jp.select(jax.random.key(0), {"counts": jp.poisson()}, [0, 1, 2])
-    family   bic  behind  log-likelihood  parameters   aic  status
-    counts  8.48    0.00           -3.69           1  9.39  ok
+    family   bic  behind  log-likelihood  parameters   aic  adjusted_bic  status
+    counts  8.48    0.00           -3.69           1  9.39          5.82  ok
     """
 
     criterion: str
@@ -61,6 +63,8 @@ class Selection:
     families: tuple[Family, ...]
     fits: tuple[Fit, ...]
     _has_given_names: bool = False  # whether the names are the keys of a dict
+    # Under `sort=False`, each family's place in the table and its short name, in the order given.
+    _listing: tuple[tuple[int, str], ...] = ()
 
     @property
     def best(self) -> Fit:
@@ -72,28 +76,46 @@ class Selection:
         """The winning family."""
         return self.families[0]
 
+    @property
+    def _listed(self) -> list[Candidate]:
+        """The rows of the table in the order in which they are printed, under those names."""
+        return [self.table[i]._replace(name=name) for i, name in self._listing] or list(self.table)
+
+    def to_frame(self) -> Any:
+        """Return the table as it is printed, in a pandas frame that can write LaTeX.
+
+        >>> jp.select(jax.random.key(0), {"counts": jp.poisson()}, [0, 1, 2]).to_frame().index[0]
+        'counts'
+        """
+        import pandas as pd
+
+        frame = pd.DataFrame([row._replace(status=name_of(row.status)) for row in self._listed])  # type: ignore[arg-type]
+        scores = frame.pop("score")
+        frame[self.criterion] = scores
+        return frame.set_index("name").dropna(axis=1, how="all")
+
     def __repr__(self) -> str:
         """Return the table as aligned text, with a line for each family.
 
         "behind" is a score less the winner's. A column is left out if it repeats the criterion, or
         is NaN throughout.
         """
-        best = self.table[0].score
+        best, rows = self.table[0].score, self._listed
         figures = {
-            self.criterion: ("{:.2f}", [row.score for row in self.table]),
-            "behind": ("{:.2f}", [row.score - best for row in self.table]),
+            self.criterion: ("{:.2f}", [row.score for row in rows]),
+            "behind": ("{:.2f}", [row.score - best for row in rows]),
         }
         for title, (field, form) in _PRINTED.items():
-            values = [getattr(row, field) for row in self.table]
+            values = [getattr(row, field) for row in rows]
             if title not in figures and not np.isnan(values).all():
                 figures[title] = form, values
         columns = [
-            ["family", *(row.name for row in self.table)],
+            ["family", *(row.name for row in rows)],
             *(
                 [title, *("n/a" if math.isnan(value) else form.format(value) for value in values)]
                 for title, (form, values) in figures.items()
             ),
-            ["status", *(name_of(row.status) for row in self.table)],
+            ["status", *(name_of(row.status) for row in rows)],
         ]
         lines = list(zip(*columns, strict=True))
         widths = [max(map(len, column)) for column in columns]

@@ -38,14 +38,15 @@ from jaxprob.fitting.provenance import Provenance
 from jaxprob.fitting.reporting import report
 from jaxprob.models.wrappers.mixture.base import has_noise
 from jaxprob.models.wrappers.mixture.padded import Padded
-from jaxprob.models.wrappers.product import product
 from jaxprob.numerics.precision import working_dtype
 from jaxprob.protocol.blocks import Block
 from jaxprob.protocol.capabilities import HasLags
 from jaxprob.protocol.e_step import Hard
 from jaxprob.protocol.family import Family
 from jaxprob.protocol.model import Model
+from jaxprob.protocol.parameters.choices import with_positions
 from jaxprob.protocol.results.fit import Fit, Status
+from jaxprob.protocol.titles import names_of_covariates
 from jaxprob.protocol.validation import checked_family
 from jaxprob.protocol.verb import verb
 from jaxprob.runtime.errors import checked_key, one_of, whole_number
@@ -61,6 +62,7 @@ from jaxprob.verbs.selection.criteria import (
     require_parameters,
     total_score,
 )
+from jaxprob.verbs.selection.names import named_families, short_names
 from jaxprob.verbs.selection.race import CONTENDERS, Depth, Trial, race_candidates
 from jaxprob.verbs.selection.ranking import ranked_fit
 from jaxprob.verbs.selection.result import Candidate, Selection
@@ -78,6 +80,7 @@ class _Entry(NamedTuple):
     candidate: Candidate  # its row of the table
     family: Family  # without the padding that it may have been fitted with
     fit: Fit
+    place: int  # among the families as they were given
 
 
 class _Comparison(NamedTuple):
@@ -101,7 +104,7 @@ def select(
     families: Iterable[Family] | Mapping[Any, Family],
     x: DataLike,
     *,
-    criterion: Literal["bic", "aic", "icl", "held_out"] = "bic",
+    criterion: Literal["bic", "adjusted_bic", "aic", "icl", "held_out"] = "bic",
     folds: int = 5,
     weights: ArrayLike | None = None,
     labels: ArrayLike | None = None,
@@ -115,6 +118,7 @@ def select(
     covariates: ArrayLike | None = None,
     missing: bool = True,
     effort: float = 1.0,
+    sort: bool = True,
 ) -> Selection:
     """Fit each family to `x`, and rank them. Lower scores are better.
 
@@ -127,8 +131,10 @@ def select(
         key: a random key, for the starts and the folds.
         families: a sequence of them, or a dict from names for the table to them.
         x: as in `fit`, as are the arguments that are not listed here.
-        criterion: `"bic"`, `"aic"`, `"icl"`, or `"held_out"`: -2 times the log-likelihood of all
-            the rows, each under a fit that did not see it.
+        criterion: `"bic"`, `"aic"` or `"icl"`; `"adjusted_bic"`, which is BIC with `(n + 2) / 24`
+            in place of `n`; or `"held_out"`: -2 times the log-likelihood of all the rows, each
+            under a fit that did not see it.
+        sort: `False` prints the families in the order given, under short names such as `k=2`.
         covariates: for those of the families that take them.
         progress: show a bar of the families, and under it that of `fit`.
         folds: how many subsets `"held_out"` splits the rows into, at random.
@@ -137,10 +143,12 @@ def select(
     >>> jp.select(jax.random.key(0), families, [0, 1, 2, 30, 31, 32]).family
     mixture(family=poisson(), k=2)
     """
-    one_of("criterion", criterion, ("bic", "aic", "icl", "held_out"))
-    folds, named = whole_number("folds", folds, 2), _named(families)
+    one_of("criterion", criterion, ("bic", "adjusted_bic", "aic", "icl", "held_out"))
+    one_of("sort", sort, (False, True))
+    folds, named = whole_number("folds", folds, 2), named_families(families)
     key = checked_key(key)
-    checked = on_same_positions([checked_family(family) for _, family in named])
+    known = names_of_covariates(covariates)
+    checked = on_same_positions([with_positions(checked_family(each), known) for _, each in named])
     # Every family must take the options and the data before any is fitted.
     (hardness,) = {options.hardness(hard, family) for family in checked}
     tolerances = [options.tolerance(family, tol) for family in checked]
@@ -174,15 +182,21 @@ def select(
         has_given_restarts=bool(restarts),
         provenance=Provenance.of(None, given, unlabelled_weight),
     )
-    table, ranked, fits = zip(*_ranked_entries(comparison, progress), strict=True)
+    table, ranked, fits, places = zip(*_ranked_entries(comparison, progress), strict=True)
     table = _with_spurious_marked(table)
     report(fits[0], settings[-1], data[_kind_of_data(ranked[0])])
+    titles = (
+        comparison.names
+        if isinstance(families, Mapping)
+        else short_names([each for _, each in named])
+    )
     return Selection(
         criterion=criterion,
         table=table,
         families=ranked,
         fits=fits,
         _has_given_names=isinstance(families, Mapping),
+        _listing=() if sort else tuple(zip(np.argsort(places).tolist(), titles, strict=True)),
     )
 
 
@@ -235,7 +249,7 @@ def _trial(comparison: _Comparison, place: int, depth: Depth, may_search: bool) 
         rank=rank._replace(score=rank.score + candidate.score),
         status=candidate.status,
         is_clear_cut=depth == Depth.WHOLE and may_search and int(fit.restarts) == 1,
-        result=_Entry(candidate, family, fit),
+        result=_Entry(candidate, family, fit, place),
     )
 
 
@@ -363,7 +377,9 @@ def _scored(
             require_parameters(fit.model)
         objective = total_score(padded, rows, classified=True) if criterion == "icl" else total
         score = float(penalty(criterion, size, rows)) - 2 * float(objective)
-    aic, bic = (float(penalty(kind, size, rows)) - 2 * total for kind in ("aic", "bic"))
+    aic, bic, adjusted_bic = (
+        float(penalty(kind, size, rows)) - 2 * total for kind in ("aic", "bic", "adjusted_bic")
+    )
     entropy, smallest_class = _class_figures(fit.model, padded, rows)
     return fit, Candidate(
         name=name,
@@ -375,6 +391,7 @@ def _scored(
         bic=bic,
         entropy=entropy,
         smallest_class=smallest_class,
+        adjusted_bic=adjusted_bic,
     )
 
 
@@ -394,41 +411,6 @@ def _class_figures(model: Model, padded: Model, rows: Rows) -> tuple[float, floa
     sizes = classified.sizes[: classes - has_noise(model)]
     smallest = float(sizes.min() / classified.sizes.sum()) if classified.sizes.any() else math.nan
     return classified.entropy(classes), smallest
-
-
-def _named(families: Any) -> list[tuple[str, Family]]:
-    """Return a name and a family for each candidate, from one family, a dict or a sequence.
-
-    A dict gives its keys as the names. Otherwise a family is named as one would type it.
-    """
-    if isinstance(families, Family):
-        families = [families]
-    if isinstance(families, Mapping):
-        named = [(str(name), family) for name, family in families.items()]
-    else:
-        named = [(as_call(family), family) for family in families]
-    if not named:
-        raise ValueError("families is empty")
-    return named
-
-
-def as_call(value: object) -> str:
-    """Return a family as one would type it, such as `mixture(poisson(), 2)`.
-
-    Required options are positional, and those at their defaults are left out. A `value` that is no
-    dataclass, such as a number among the options, gives its `repr`.
-    """
-    if not dataclasses.is_dataclass(value):
-        return repr(value)
-    if isinstance(value, product):
-        arguments = [f"{name}={as_call(part)}" for name, part in value.parts.items()]
-    else:
-        arguments = [
-            f"{field.name}=" * (field.default is not dataclasses.MISSING) + as_call(option)
-            for field in dataclasses.fields(value)
-            if field.init and (option := getattr(value, field.name)) != field.default
-        ]
-    return f"{type(value).__name__}({', '.join(arguments)})"
 
 
 def _with_spurious_marked(table: tuple[Candidate, ...]) -> tuple[Candidate, ...]:

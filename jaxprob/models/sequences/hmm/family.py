@@ -43,6 +43,7 @@ from jaxprob.numerics.limits import MOST_PARAMETERS, MOST_SEEDED_COMPONENTS, req
 from jaxprob.protocol.blocks import Block, Sample, Values, covariates_of
 from jaxprob.protocol.capabilities import HasGroups
 from jaxprob.protocol.family import Family, compiled_start
+from jaxprob.protocol.parameters.choices import Choice, checked_choice, used_by
 from jaxprob.protocol.support import Support
 from jaxprob.protocol.validation import checked_em_family
 from jaxprob.runtime.errors import numeric_option, one_of, whole_number
@@ -76,7 +77,7 @@ class hmm(Family[Any], HasGroups):
             sequence may start in any. `"free"` is plain maximum likelihood, as in hmmlearn and
             depmixS4. `"stationary"` ties them to the stationary distribution of `transition`.
         gating: whether the transitions depend on `covariates=`, which are by position as `x` is.
-            The model is then a `GatedHMM`.
+            The model is then a `GatedHMM`. A list of positions or names uses only those.
 
     >>> counts = [1, 0, 2, 1, 0, 9, 12, 10, 8, 11, 1, 2, 0]
     >>> fit = jp.fit(jax.random.key(0), jp.hmm(jp.poisson(), 2), counts)
@@ -88,10 +89,11 @@ class hmm(Family[Any], HasGroups):
     states: int
     pseudocount: float = 0.0
     initial: str | None = None
-    gating: bool = False
+    gating: Choice = False
 
     has_hidden_states: ClassVar[bool] = True
     numeric_options = ("pseudocount",)
+    covariate_options = ("gating",)
 
     def __post_init__(self) -> None:
         """Raise for an option that is invalid, or that does not go with `gating`.
@@ -103,7 +105,7 @@ class hmm(Family[Any], HasGroups):
         object.__setattr__(self, "states", whole_number("states", self.states, 1))
         object.__setattr__(self, "pseudocount", numeric_option("pseudocount", self.pseudocount))
         one_of("initial", self.initial, INITIAL_RULES)
-        one_of("gating", self.gating, (False, True))
+        object.__setattr__(self, "gating", checked_choice("gating", self.gating))
         if self.gating and (is_number(self.pseudocount) or self.initial == "stationary"):
             raise ValueError(
                 "with gating there is no one transition matrix to take a pseudocount or to give "
@@ -127,7 +129,7 @@ class hmm(Family[Any], HasGroups):
         moves on them. `covariates_of` joins the two descriptions, and raises if their widths
         differ.
         """
-        of_gate = Support.of_covariates() if self.gating else None
+        of_gate = Support.of_covariates(used=used_by(self.gating)) if self.gating else None
         return jax.tree.map(
             Support.emitted, covariates_of(self.family.covariate_support(), of_gate)
         )
@@ -252,6 +254,7 @@ class hmm(Family[Any], HasGroups):
                 coefficients=slopes,
                 emissions=start.components,
                 initial_rule=self.initial,
+                used_covariates=used_by(self.gating),
             )
         return HMM(
             initial=start.weights,

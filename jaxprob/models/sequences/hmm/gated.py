@@ -50,6 +50,7 @@ from jaxprob.protocol.blocks import Basis, Block, covariates_of
 from jaxprob.protocol.capabilities import LinearInCovariates
 from jaxprob.protocol.e_step import COMPLETE, SOFT, Form, Hard
 from jaxprob.protocol.labelling import NamedArray, Place
+from jaxprob.protocol.parameters.choices import OnChosen, Used, chosen, used_by
 from jaxprob.protocol.parameters.declared import Declared, merge_axes, refined, split_axis
 from jaxprob.protocol.parameters.fields import kept_prior, parameter, static, submodel
 from jaxprob.protocol.parameters.parametric import Masks
@@ -87,6 +88,7 @@ class GatedHMM(HMMBase, LinearInCovariates):
         coefficients: `(p, from, to)`. With the intercept they give the log-odds of each move
             against staying, so their diagonals are zeros.
         emissions, initial_rule, imaginary_rows: as in an `HMM`.
+        used_covariates: as in a `GatedMixture`.
 
     >>> rates, slopes = jp.Poisson([[1.0], [9.0]]), [[[0.0, 9.0], [0.0, 0.0]]]
     >>> model = jp.GatedHMM([1.0, 0.0], np.zeros((2, 2)), slopes, rates)
@@ -100,11 +102,13 @@ class GatedHMM(HMMBase, LinearInCovariates):
     emissions: Any = submodel("states")
     initial_rule: str | None = static(default="free")
     imaginary_rows: Any = kept_prior(default=None, kw_only=True)
+    used_covariates: Used = static(default=None)
 
     def __post_init__(self) -> None:
         """Refuse a stationary start, since there is no one transition matrix to give it."""
         super().__post_init__()
         one_of("initial_rule", self.initial_rule, (None, "free"))
+        object.__setattr__(self, "used_covariates", used_by(self.used_covariates))
 
     @property
     def _linear(self) -> Linear:
@@ -122,7 +126,7 @@ class GatedHMM(HMMBase, LinearInCovariates):
         The M-step works on this form, so that it can share the Newton step of a gated mixture.
         """
         slopes = _staying_first(self.coefficients).swapaxes(-3, -2)
-        return Gate(_staying_first(self.intercept), slopes)
+        return Gate(_staying_first(self.intercept), slopes, self.used_covariates)
 
     def _with_gate(self, gate: Gate) -> Self:
         """Return a copy whose transitions are those of `gate`, which has staying as class 0.
@@ -145,7 +149,8 @@ class GatedHMM(HMMBase, LinearInCovariates):
     def declared_fields(self) -> list[Declared]:
         """Give the log-odds the domain `_Moves`, so their diagonals stay zero and uncounted."""
         domain = _Moves(self)
-        return refined(super().declared_fields(), intercept=domain, coefficients=domain)
+        slopes = OnChosen(domain, self.used_covariates, -3)
+        return refined(super().declared_fields(), intercept=domain, coefficients=slopes)
 
     def covariate_support(self) -> Support | None:
         """Describe the `p` covariates at each position, and raise if the emissions take others.
@@ -153,8 +158,8 @@ class GatedHMM(HMMBase, LinearInCovariates):
         `data/` reads the user's covariates by the result. `emitted` turns the description of one
         row into that of sequences, and `covariates_of` joins it to that of the emissions.
         """
-        of_gate = Support.of_covariates(self.coefficients.shape[-3]).emitted()
-        return covariates_of(of_gate, super().covariate_support())
+        of_gate = Support.of_covariates(self.coefficients.shape[-3], used=self.used_covariates)
+        return covariates_of(of_gate.emitted(), super().covariate_support())
 
     def block_e_step(self, form: Form = COMPLETE, hard: Hard = SOFT) -> HMMEStep:
         """Return the E-step that scores, counts, draws and fills sequences under this stack.
@@ -178,7 +183,8 @@ class GatedHMM(HMMBase, LinearInCovariates):
         used. The diagnostics say whether the covariates are collinear, or separate the moves.
         """
         counts, sums = merge_axes(statistics.transition, 2)
-        gate = Gate(*merge_axes(tuple(vars(self._gate).values()), 2))
+        intercept, slopes = merge_axes(self._gate.linear, 2)
+        gate = Gate(intercept, slopes, self.used_covariates)
         following, diagnostics = gate.m_step(counts, sums)
         tables = split_axis((following.intercept, following.coefficients), first.shape)
         return self._with_gate(Gate(*tables)), diagnostics
@@ -223,7 +229,7 @@ class GatedHMM(HMMBase, LinearInCovariates):
         A fit works on centred and whitened covariates, which `basis` describes. The diagonals are
         set to exactly zero afterwards, whatever the conversion has rounded.
         """
-        intercept, slopes = self._linear.in_basis(basis, undo)
+        intercept, slopes = self._linear.in_basis(basis, undo, self.used_covariates)
         is_move = 1 - jnp.broadcast_to(
             jnp.eye(self.class_count(), dtype=slopes.dtype), intercept.shape
         )
@@ -257,10 +263,14 @@ class GatedHMM(HMMBase, LinearInCovariates):
         """
         origin, end = np.nonzero(~np.eye(len(states), dtype=bool))
         moves = [f"{states[a]} to {states[b]}" for a, b in zip(origin, end, strict=True)]
-        covariates = ["intercept", *at.names.of_covariates(self.coefficients.shape[-3])]
+        covariates = [
+            "intercept",
+            *at.covariates(self.coefficients.shape[-3], self.used_covariates),
+        ]
         if moves:
-            yield at.table(
-                "log-odds", self._linear.table[..., origin, end, :].mT, covariates, moves
+            table = self._linear.on_chosen(self.used_covariates).table[..., origin, end, :].mT
+            yield at.table("log-odds", table, covariates, moves).as_coefficients(
+                "name", "odds ratio"
             )
 
 
@@ -321,6 +331,7 @@ class _GatedEStep(HMMEStep):
         """
         super().__init__(model.initial, model.intercept, model.emission_stack, form, hard)
         self.linear, self.gate_cost = model._linear, Gate(*merge_axes(model._linear, 2)).row_cost
+        self.used_covariates = model.used_covariates
         self.entry_cost += -(-model.intercept.size // self.columns)
 
     def _moves(self, covariates: Array) -> Array:
@@ -359,6 +370,7 @@ class _GatedEStep(HMMEStep):
         `_gate_sums` adds up.
         """
         scored = hidden.scored
+        covariates = chosen(scored.covariates, self.used_covariates, 1)
         turns = max(block_size(4 * self.gate_cost) // weights.shape[2], 1)
 
         def of_model(moves: Array, smoothed: recursions.Smoothed, weights: Array) -> Any:
@@ -374,7 +386,7 @@ class _GatedEStep(HMMEStep):
                     moves, pairs * (weights * is_new[:, None])[:, None, None], covariates
                 )
 
-            arrays = moves, smoothed.earlier, smoothed.later, weights, scored.covariates
+            arrays = moves, smoothed.earlier, smoothed.later, weights, covariates
             return _gate_statistics(*sum_blocks(of_turns, arrays, turns))
 
         sums = over_models(of_model, (scored.transition,), (hidden.smoothed, weights))

@@ -45,7 +45,7 @@ from jaxprob.numerics.constraints.domains import Derived, Distributions
 from jaxprob.numerics.execution import loops
 from jaxprob.numerics.functions.logspace import has_vanished, ratio, safe_log
 from jaxprob.protocol.blocks import Sample
-from jaxprob.protocol.capabilities import Alignable, HasFirstState, Restrictable
+from jaxprob.protocol.capabilities import Alignable, HasFirstState, Reorderable, Restrictable
 from jaxprob.protocol.e_step import COMPLETE, SOFT, Form, Hard
 from jaxprob.protocol.family import Family
 from jaxprob.protocol.labelling import NamedArray, Place
@@ -67,7 +67,7 @@ INITIAL_RULES = None, "free", "stationary"
 """The ways to estimate the first state's probabilities, which `hmm` describes."""
 
 
-class HMMBase(KeepsImaginaryRows, Alignable, HasFirstState, Restrictable):
+class HMMBase(KeepsImaginaryRows, Alignable, HasFirstState, Restrictable, Reorderable):
     """The base of HMMs. A subclass declares `initial`, its transitions' fields, and `emissions`."""
 
     initial: Array
@@ -146,7 +146,8 @@ class HMMBase(KeepsImaginaryRows, Alignable, HasFirstState, Restrictable):
         """
         super().check_shapes(batch)
         require_rows(self.emissions)
-        self.covariate_support()
+        if covariates := self.covariate_support():
+            covariates.require_positions(covariates.columns)
 
     def data_support(self) -> Any:
         """Describe the data for `data/` to read: sequences of the rows that the emissions take.
@@ -261,7 +262,17 @@ class HMMBase(KeepsImaginaryRows, Alignable, HasFirstState, Restrictable):
             sample = sample._replace(weights=sample.weights[0])
         ours, theirs = (Mixture(model._occupancy, model.emissions) for model in (self, reference))
         order, aligned = ours.paired_with(theirs, sample)
-        changes = {"initial": self.initial[order], "emissions": aligned.components}
+        return self.in_order(order).with_parameters({"emissions": aligned.components})
+
+    @property
+    def reorderable_count(self) -> int:
+        return self.class_count()
+
+    def in_order(self, order: Array) -> Self:
+        initial, emissions = jax.tree.map(
+            lambda array: array[order], (self.initial, self.emissions)
+        )
+        changes = {"initial": initial, "emissions": emissions}
         return self.with_parameters(changes | self._in_order(order))
 
     def marginal(self, columns: Any) -> Self:

@@ -193,13 +193,14 @@ class Categorical(Model, Restrictable):
         """Yield the probabilities for `summary`, without the padding.
 
         `at` knows the user's names, which label each entry by its column and its level. Intervals
-        keep between 0 and 1.
+        keep between 0 and 1. Of two levels, only the second is printed.
         """
         columns, levels = at.columns(self), at.levels(self)
         counts = np.array(list(map(len, levels)))
         column, level = np.nonzero(np.arange(self.probs.shape[-1]) < counts[:, None])
         entries = [(columns[a], levels[a][b]) for a, b in zip(column, level, strict=True)]
-        yield at.array("probability", self.probs[..., column, level], entries).within("unit")
+        array = at.array("probability", self.probs[..., column, level], entries).within("unit")
+        yield array._replace(is_implied=(counts[column] == 2) & (level == 0))
 
 
 class _Levels(Distributions):

@@ -3,7 +3,7 @@
 `model.py` builds them, and takes the step. There are `k` components, `d` responses and `p`
 covariates. A row's *predictors* are a 1, for the intercept, and then its covariates. A *linear
 predictor* is their sum under the coefficients. An *offset* is a covariate whose coefficient is
-fixed at 1, so the statistics leave it out, and `offset` is its index or `None`.
+fixed at 1. The statistics cover only the `fitted` covariates: those that are used, and no offset.
 
 `IndependentEStep` serves responses that are independent given the covariates. It holds the
 intercepts and coefficients as `linear`, any variances or dispersions as `spread` `(k, d)`, and a
@@ -23,7 +23,6 @@ plain product gives accurate predictors. Both have these methods:
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxprob.models.class_priors import gate_statistics
@@ -35,6 +34,7 @@ from jaxprob.numerics.constraints.domains import DOMAINS
 from jaxprob.numerics.functions.logspace import has_vanished, normalize, ratio
 from jaxprob.protocol.blocks import Block, by_row
 from jaxprob.protocol.e_step import INCOMPLETE, EStep, Form
+from jaxprob.protocol.parameters.choices import Used, chosen
 from jaxprob.protocol.parameters.predictors import Linear, predictors, weighted_gram
 
 # Below this share of the rows, events measure the size of the data, and the rows do not.
@@ -46,8 +46,8 @@ _LEAST_LOG_SHARE = -60.0
 class Statistics(NamedTuple):
     """Weighted sums over the rows, for each response of each component.
 
-    `u` is a row's predictors, without any offset. `slope` and `bend` are what `Response.slopes`
-    gives.
+    `u` is a row's predictors, of the fitted covariates. `slope` and `bend` are what
+    `Response.slopes` gives.
     """
 
     gradient: Array  # (k, d, 1 + p): slope * u
@@ -73,14 +73,14 @@ class Statistics(NamedTuple):
         return lax.stop_gradient(rarity), is_constant & ~has_vanished(weight)
 
 
-def without_offset(array: Any, offset: int | None, axis: int) -> Any:
-    """Drop the entry `offset`, if any, along `axis` of the covariates or of their coefficients.
+def fitted_covariates(used: Used, offset: int | None, count: int) -> Used:
+    """Return the positions, among `count`, of the covariates whose coefficients a fit moves.
 
-    An offset's coefficient is not fitted, so Newton's step must not see it.
+    They are the `used` ones but for any `offset`, whose coefficient stays at 1.
     """
     if offset is None:
-        return array
-    return jnp.take(array, np.delete(np.arange(array.shape[axis]), offset), axis)
+        return used
+    return tuple(place for place in (range(count) if used is None else used) if place != offset)
 
 
 class _Hidden(NamedTuple):
@@ -100,7 +100,7 @@ class IndependentEStep(EStep):
     """
 
     def __init__(
-        self, response: Response, linear: Linear, spread: Any, offset: int | None, form: Form
+        self, response: Response, linear: Linear, spread: Any, fitted: Used, form: Form
     ) -> None:
         """Keep a stack's parameters, and the `form` that says what its blocks are like.
 
@@ -108,7 +108,7 @@ class IndependentEStep(EStep):
         centred and whitened. `row_cost`, the working values of a row, sets the size of a block.
         """
         self.response, self.linear, self.spread = response, linear, spread
-        self.offset, self.form = offset, form
+        self.fitted, self.form = fitted, form
         self.row_cost = linear.coefficients.size + 6 * linear.intercept.size
 
     @property
@@ -156,7 +156,7 @@ class IndependentEStep(EStep):
         log-density in the linear predictor, and `bend` is minus the second derivative.
         """
         y, observed, covariates, predicted = hidden
-        columns = predictors(without_offset(covariates, self.offset, 1))
+        columns = predictors(chosen(covariates, self.fitted, 1))
         weights = responsibilities[:, None] * (observed if self.form.missing else 1)
 
         def totals(terms: tuple[Array, ...]) -> Array | None:
@@ -248,7 +248,7 @@ class MultinomialEStep(IndependentEStep):
         probabilities, among the observed columns.
         """
         counts, shares = responsibilities[:, None] * hidden.y, self._odds(hidden) * hidden.observed
-        covariates = without_offset(hidden.covariates, self.offset, 1)
+        covariates = chosen(hidden.covariates, self.fitted, 1)
         return counts.sum(2), gate_statistics(shares, counts, covariates)
 
     def fill(self, hidden: _Hidden, responsibilities: Array) -> Array:

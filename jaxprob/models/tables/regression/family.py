@@ -19,8 +19,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxprob.models.tables.gaussian.prior import ShrinkingFamily
-from jaxprob.models.tables.regression.e_step import without_offset
-from jaxprob.models.tables.regression.model import Regression, checked_offset, response_support
+from jaxprob.models.tables.regression.e_step import fitted_covariates
+from jaxprob.models.tables.regression.model import Regression, response_support, used_with_offset
 from jaxprob.models.tables.regression.responses import RESPONSES
 from jaxprob.numerics.algebra.linalg import matmul
 from jaxprob.numerics.columns import column_means, group_means, split_missing, standardize
@@ -29,7 +29,14 @@ from jaxprob.numerics.functions.logspace import ratio
 from jaxprob.numerics.optimization.newton import newton_step
 from jaxprob.protocol.blocks import Block, Sample
 from jaxprob.protocol.e_step import Form
-from jaxprob.protocol.parameters.predictors import Linear, predictors, weighted_gram
+from jaxprob.protocol.parameters.choices import (
+    Choice,
+    Used,
+    checked_choice,
+    checked_covariate,
+    chosen,
+)
+from jaxprob.protocol.parameters.predictors import predictors, weighted_gram
 from jaxprob.protocol.support import Support
 from jaxprob.runtime.errors import one_of
 
@@ -52,8 +59,10 @@ class regression(ShrinkingFamily[Regression]):
             two columns (failures, successes) are the binomial.
         prior: a number of rows, by which a Gaussian response's variance, or a gamma's dispersion,
             is drawn toward the pooled one of the residuals.
-        offset: the position of a covariate whose coefficient is fixed at 1, such as the logarithm
-            of an exposure. For counts it may be `-inf`, where there is no event.
+        offset: the position or the name of a covariate whose coefficient is fixed at 1, such as the
+            logarithm of an exposure. For counts it may be `-inf`, where there is no event.
+        covariates: the positions or the names of those that it uses, beside any offset. By default
+            it uses all. Names need `covariates=` to be a frame, or to come from a schema.
 
     >>> fit = jp.fit(jax.random.key(0), jp.regression(), [1.0, 2.0, 6.0], covariates=[0, 1, 2])
     >>> fit.model.coefficients.round(3).tolist()
@@ -62,15 +71,20 @@ class regression(ShrinkingFamily[Regression]):
 
     response: str = "gaussian"
     prior: float = dataclasses.field(default=0.0, kw_only=True)
-    offset: int | None = None
+    offset: Any = None
+    covariates: Choice = dataclasses.field(default=True, kw_only=True)
+
+    covariate_options = ("offset", "covariates")
 
     def __post_init__(self) -> None:
         """Check the options, and refuse a `prior` on a response whose spread cannot collapse.
 
-        `offset` is stored as an index or `None`, and `prior` as a number of at least 0.
+        `covariates` is stored as a flag or a tuple, and `prior` as a number of at least 0.
         """
         one_of("response", self.response, RESPONSES)
-        object.__setattr__(self, "offset", checked_offset(self.offset))
+        if self.offset is not None:
+            object.__setattr__(self, "offset", checked_covariate("offset", self.offset))
+        object.__setattr__(self, "covariates", checked_choice("covariates", self.covariates))
         self.check_prior_option()
         if self.has_prior_rows and not self.has_shrinkable_covariance:
             raise ValueError(f"prior is on the variance, which a {self.response} response lacks")
@@ -91,7 +105,19 @@ class regression(ShrinkingFamily[Regression]):
 
     def covariate_support(self) -> Support:
         """Describe the covariates: any number of complete columns, of which one may be `offset`."""
-        return Support.of_covariates(None, self.offset)
+        return Support.of_covariates(None, self.offset, self._used)
+
+    @property
+    def _used(self) -> Used:
+        """The covariates that its models read, with any offset, or `None` for all."""
+        return used_with_offset(self.covariates, self.offset)
+
+    def _fitted_covariates(self, block: Block) -> Array:
+        """Return the columns of the block's covariates whose coefficients a fit moves."""
+        covariates = block.row_covariates
+        return chosen(
+            covariates, fitted_covariates(self._used, self.offset, covariates.shape[1]), 1
+        )
 
     def _offsets(self, block: Block) -> Any:
         """Return each row's value `(rows, 1)` of the offset covariate, or 0 if there is none.
@@ -112,7 +138,7 @@ class regression(ShrinkingFamily[Regression]):
         """
         y = RESPONSES[self.response].straightened(block.values, self._offsets(block))
         y = standardize(y, weights)
-        columns = predictors(without_offset(block.row_covariates, self.offset, 1))
+        columns = predictors(self._fitted_covariates(block))
         filled, observed = split_missing(y.T)
         gram = weighted_gram(observed * weights[None], columns)
         table = newton_step(matmul(filled * weights[None], columns.T), gram).step
@@ -137,9 +163,14 @@ class regression(ShrinkingFamily[Regression]):
             exposures = response.mean(self._offsets(sample.block))
             intercept -= response.link(group_means(exposures, weights))
         slopes = jnp.zeros((len(weights), count, intercept.shape[1]), intercept.dtype)
-        spread = {response.spread: jnp.ones_like(intercept)} if response.spread else {}
-        model = Regression(intercept, slopes, response=self.response, offset=self.offset, **spread)
-        return model.with_fitted(Linear(intercept, without_offset(slopes, self.offset, 1)))
+        spread: Any = {response.spread: jnp.ones_like(intercept)} if response.spread else {}
+        options: Any = {
+            "response": self.response,
+            "offset": self.offset,
+            "used_covariates": self._used,
+        }
+        model = Regression(intercept, slopes, **options, **spread)
+        return model.with_fitted(model._fitted)
 
     def block_start(self, key: Array, sample: Sample) -> Regression:
         """Fit a regression to each group, by a few Newton steps from a model with no slopes.
@@ -149,7 +180,7 @@ class regression(ShrinkingFamily[Regression]):
         that all the rows' covariates lie within `radius` of their centre. `prior_of_a_start` gives
         the fields of any prior. Nothing is random, so `key` is unused.
         """
-        covariates = without_offset(sample.block.row_covariates, self.offset, 1)
+        covariates = self._fitted_covariates(sample.block)
         overall = sample.weights.sum(0, keepdims=True)
         shares = ratio(sample.weights.sum(1, keepdims=True), overall.sum(), 1.0)
         weights = sample.weights + _START_SMOOTHING * jnp.maximum(shares, 0.01) * overall

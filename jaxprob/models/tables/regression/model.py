@@ -5,7 +5,8 @@ A `Regression` of `d` responses on `p` covariates holds an `intercept` `(d,)` an
 `response` names the distribution, and `_response` has its formulas (`responses.py`). The *spread*
 is the `variance` or the `dispersion`, if there is one, and a `prior` adds imaginary rows to its
 M-step. An *offset* is a covariate whose coefficient is fixed at 1, and `offset` is its index.
-`_fitted` is the `Linear` without it, and `with_fitted` puts it back. A multinomial has a
+`_fitted` is the `Linear` without it and without any covariate that is not used, and `with_fitted`
+puts those back. A multinomial has a
 *reference*, its first column, whose predictor is fixed at zero. It borrows its arithmetic from a
 mixture's `Gate`, which is the same softmax regression.
 
@@ -37,7 +38,7 @@ from jaxprob.models.tables.regression.e_step import (
     IndependentEStep,
     MultinomialEStep,
     Statistics,
-    without_offset,
+    fitted_covariates,
 )
 from jaxprob.models.tables.regression.responses import RESPONSES, RelativePrior, Response
 from jaxprob.numerics.algebra.linalg import matmul
@@ -52,6 +53,7 @@ from jaxprob.protocol.capabilities import LinearInCovariates
 from jaxprob.protocol.e_step import COMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.protocol.labelling import NamedArray, Place
 from jaxprob.protocol.model import Model, plus_offset
+from jaxprob.protocol.parameters.choices import OnChosen, Used, used_by
 from jaxprob.protocol.parameters.declared import Declared, refined
 from jaxprob.protocol.parameters.fields import constant, parameter, static
 from jaxprob.protocol.parameters.predictors import Linear, diagnose
@@ -60,15 +62,21 @@ from jaxprob.protocol.results.fit import Diagnostics, Status
 from jaxprob.protocol.support import Support
 from jaxprob.runtime.errors import one_of, whole_number
 
+# What the exponential of a coefficient is called, for each response.
+_RATIOS = {
+    "gaussian": None,
+    "poisson": "rate ratio",
+    "negative_binomial": "rate ratio",
+    "gamma": "mean ratio",
+    "bernoulli": "odds ratio",
+    "multinomial": "odds ratio",
+}
 
-def checked_offset(offset: Any) -> int | None:
-    """Return the option `offset` as an index or `None`, or raise if it is neither.
 
-    The model and the family both check their option by this as they are built.
-    """
-    if isinstance(offset, str):
-        raise ValueError(f"offset is the position of a column of the covariates, not {offset!r}")
-    return None if offset is None else whole_number("offset", offset, 0)
+def used_with_offset(choice: Any, offset: Any) -> Used:
+    """Return the covariates that a regression reads: those of its `choice`, and any `offset`."""
+    used = used_by(choice)
+    return used if used is None or offset is None else used_by((*used, offset))
 
 
 def response_support(response: str, offset: int | None, width: int | None = None) -> Support:
@@ -94,6 +102,8 @@ class Regression(ShrinkingModel, LinearInCovariates):
             gamma's is `dispersion * mean**2`. For the others it is `None`.
         offset: the row of `coefficients` that is fixed at 1, or `None`.
         prior, prior_rows: as in a `Gaussian`, for the variance or a gamma's dispersion.
+        used_covariates: the positions of the covariates that it uses, or `None` for all. The
+            others have coefficients of zero.
 
     >>> line = jp.Regression([1.0], [[2.0]], [0.25])
     >>> jp.mean(line, covariates=[0.0, 3.0]).tolist()
@@ -108,12 +118,16 @@ class Regression(ShrinkingModel, LinearInCovariates):
     offset: int | None = static(default=None)
     prior: Any = constant("nonnegative", "d", default=None)
     prior_rows: Any = constant("nonnegative", default=None)
+    used_covariates: Used = static(default=None)
 
     def __post_init__(self) -> None:
         """Check the options, and that the model has just the spread that its response needs."""
         super().__post_init__()
         one_of("response", self.response, RESPONSES)
-        object.__setattr__(self, "offset", checked_offset(self.offset))
+        if self.offset is not None:
+            object.__setattr__(self, "offset", whole_number("offset", self.offset, 0))
+        used = used_with_offset(self.used_covariates, self.offset)
+        object.__setattr__(self, "used_covariates", used)
         if (self.variance is None) == (self.response == "gaussian"):
             raise ValueError(
                 "Gaussian responses need a variance, and others have none: pass one, or another "
@@ -155,48 +169,51 @@ class Regression(ShrinkingModel, LinearInCovariates):
         return Linear(self.intercept, self.coefficients)
 
     @property
+    def _fitted_covariates(self) -> Used:
+        """The positions of the covariates that are used and are no offset, or `None` for all."""
+        return fitted_covariates(self.used_covariates, self.offset, self.coefficients.shape[-2])
+
+    @property
     def _fitted(self) -> Linear:
-        """The intercept and the coefficients that fitting moves, which leave out any offset's.
+        """The intercept and the coefficients that fitting moves.
 
         Newton's step is added to these, and `with_fitted` turns the result back into a model.
         """
-        return Linear(self.intercept, without_offset(self.coefficients, self.offset, -2))
+        return self._linear.on_chosen(self._fitted_covariates)
 
     def with_fitted(self, fitted: Any, **changes: Any) -> "Regression":
         """Return a copy with the intercept and coefficients of `fitted`, and any other `changes`.
 
-        `fitted` is a `Linear` or a `Gate` that leaves out any offset. The offset's row of ones is
-        put back, with a zero in a multinomial's first column. `changes` gives new values of other
-        fields by name, such as `dispersion`.
+        `fitted` is a `Linear` or a `Gate` that is shaped as `_fitted`. Unused covariates get zeros.
+        An offset gets ones, but for a zero in a multinomial's first column. `changes` gives new
+        values of other fields by name, such as `dispersion`.
         """
-        slopes = fitted.coefficients
-        if self.offset is not None:
-            ones = jnp.ones_like(fitted.intercept).at[..., : int(self._has_reference)].set(0)
-            pieces = (
-                slopes[..., : self.offset, :],
-                ones[..., None, :],
-                slopes[..., self.offset :, :],
-            )
-            slopes = jnp.concatenate(pieces, -2)
-        return self.with_parameters(
-            {"intercept": fitted.intercept, "coefficients": slopes} | changes
+        intercept, slopes = Linear(fitted.intercept, fitted.coefficients).among_all(
+            self._fitted_covariates, self.coefficients.shape[-2]
         )
+        if self.offset is not None:
+            slopes = slopes.at[..., self.offset, int(self._has_reference) :].set(1)
+        return self.with_parameters({"intercept": intercept, "coefficients": slopes} | changes)
 
     def declared_fields(self) -> list[Declared]:
         """List the model's arrays, each with the names of its axes and its domain.
 
         The intercept and the coefficients get domains that hold any reference and any offset fixed.
         """
-        intercept, slopes = (_Effects(self._has_reference, row) for row in (None, self.offset))
-        return refined(super().declared_fields(), intercept=intercept, coefficients=slopes)
+        used = self.used_covariates
+        offset = used.index(self.offset) if used and self.offset is not None else self.offset
+        intercept, slopes = (_Effects(self._has_reference, row) for row in (None, offset))
+        return refined(
+            super().declared_fields(), intercept=intercept, coefficients=OnChosen(slopes, used, -2)
+        )
 
     def check_shapes(self, batch: tuple[int, ...]) -> None:
         """Raise unless the arrays have the leading axes `batch` and then their declared ones.
 
-        Any `offset` must also be the index of one of the `p` covariates.
+        Any `offset` and `used_covariates` must also be among the `p` covariates.
         """
         super().check_shapes(batch)
-        self.covariate_support().require_offsets(self.coefficients.shape[-2])
+        self.covariate_support().require_positions(self.coefficients.shape[-2])
 
     def units(self) -> dict[str, Array]:
         """Return the natural step of a Gaussian's or a gamma's coefficients: its spread's root.
@@ -233,7 +250,7 @@ class Regression(ShrinkingModel, LinearInCovariates):
 
     def covariate_support(self) -> Support:
         """Describe the covariates: `p` complete columns, of which one may be an offset."""
-        return Support.of_covariates(self.coefficients.shape[-2], self.offset)
+        return Support.of_covariates(self.coefficients.shape[-2], self.offset, self.used_covariates)
 
     def in_covariate_basis(self, basis: Basis, undo: bool) -> "Regression":
         """Return the same model for covariates in `basis`, or with `undo` for the user's own.
@@ -241,8 +258,8 @@ class Regression(ShrinkingModel, LinearInCovariates):
         A `Basis` is the affine map that centres and whitens the covariates. A fit works in it, and
         converts back at its end. An offset's coefficient is set to exactly 1 again.
         """
-        intercept, slopes = self._linear.in_basis(basis, undo)
-        return self.with_fitted(Linear(intercept, without_offset(slopes, self.offset, -2)))
+        converted = self._linear.in_basis(basis, undo, self.used_covariates)
+        return self.with_fitted(converted.on_chosen(self._fitted_covariates))
 
     def shifted_by(self, offsets: Array | None) -> "Regression":
         """Return the model of responses to which `offsets` `(d,)`, if any, have been added.
@@ -267,7 +284,7 @@ class Regression(ShrinkingModel, LinearInCovariates):
         `form` means complete responses, and covariates in the user's units.
         """
         kind = MultinomialEStep if self._has_reference else IndependentEStep
-        return kind(self._response, self._linear, self._spread, self.offset, form)
+        return kind(self._response, self._linear, self._spread, self._fitted_covariates, form)
 
     def block_m_step(self, statistics: Any) -> tuple["Regression", Diagnostics]:
         """Take one Newton step in the coefficients, and update the spread.
@@ -427,9 +444,11 @@ class Regression(ShrinkingModel, LinearInCovariates):
         `at` knows the names of the responses, the covariates and any components, and labels each
         entry. `within` keeps a confidence interval in that range.
         """
-        columns = at.columns(self)
-        covariates = ["intercept", *at.names.of_covariates(self.coefficients.shape[-2])]
-        yield at.table("coefficient", self._linear.table, columns, covariates)
+        columns, used = at.columns(self), self.used_covariates
+        covariates = ["intercept", *at.covariates(self.coefficients.shape[-2], used)]
+        array = at.table("coefficient", self._linear.on_chosen(used).table, columns, covariates)
+        is_reference = self._has_reference & (np.arange(len(array.entries)) < len(covariates))
+        yield array.as_coefficients("by", _RATIOS[self.response])._replace(is_implied=is_reference)
         if self._response.spread:
             yield at.table(self._response.spread, self._spread, columns).within("positive")
 

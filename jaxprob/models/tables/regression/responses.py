@@ -189,8 +189,11 @@ class _Bernoulli(_Poisson):
         return jax.nn.log_sigmoid((2 * y - 1) * predicted)
 
     def slopes(self, y: Array, predicted: Array, spread: Any) -> tuple[Array, Array]:
-        """Return `y - p` and `p (1 - p)`, in forms that keep their digits when `p` is near 1."""
-        residuals = (2 * y - 1) * jax.nn.sigmoid((1 - 2 * y) * predicted)
+        """Return `y - p` and `p (1 - p)`, in forms that keep their digits when `p` is near 1.
+
+        `y` may also lie between 0 and 1, as the probability of a hidden flag does.
+        """
+        residuals = y * jax.nn.sigmoid(-predicted) - (1 - y) * jax.nn.sigmoid(predicted)
         return residuals, jax.nn.sigmoid(predicted) * jax.nn.sigmoid(-predicted)
 
     def events(self, y: Array) -> tuple[Array, ...]:

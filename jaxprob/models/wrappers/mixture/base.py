@@ -39,7 +39,7 @@ from jaxprob.numerics.algebra.linalg import matmul
 from jaxprob.numerics.algebra.matching import cheapest_pairing
 from jaxprob.numerics.functions.logspace import ratio
 from jaxprob.protocol.blocks import Sample, Values, covariates_of
-from jaxprob.protocol.capabilities import Alignable, Restrictable, aligned
+from jaxprob.protocol.capabilities import Alignable, Reorderable, Restrictable, aligned
 from jaxprob.protocol.e_step import COMPLETE, INCOMPLETE, SOFT, EStep, Form, Hard
 from jaxprob.protocol.labelling import NamedArray, Place
 from jaxprob.protocol.model import Model, plus_offset
@@ -52,7 +52,7 @@ EMPTY_WEIGHT = 1e-8
 """A component with less than this share of the weight is reported as empty."""
 
 
-class MixtureBase(KeepsImaginaryRows, Alignable, Restrictable):
+class MixtureBase(KeepsImaginaryRows, Alignable, Reorderable, Restrictable):
     """The base of every mixture.
 
     A subclass declares the fields of its `_prior`, then `components`, and for noise `low` and
@@ -130,7 +130,8 @@ class MixtureBase(KeepsImaginaryRows, Alignable, Restrictable):
     def check_shapes(self, batch: tuple[int, ...]) -> None:
         """Check the fields, any noise, and that gate and components take as many covariates."""
         super().check_shapes(batch)
-        self.covariate_support()  # raises if they disagree
+        if covariates := self.covariate_support():  # this raises if they disagree
+            covariates.require_positions(covariates.columns)
         if (self.low is None) != (self.high is None):
             raise ValueError("noise needs both low and high")
         if self.has_noise_class:
@@ -274,11 +275,18 @@ class MixtureBase(KeepsImaginaryRows, Alignable, Restrictable):
             # Both posteriors are (k, rows), so their product is the weight that each pair shares.
             weights = wanted * sample.weights[None]
             order = cheapest_pairing(-matmul(weights, own.T))
-            model = self.with_classes(
-                order, jnp.append(order, self._component_count)[: self.class_count()]
-            )
+            model = self.in_order(order)
         components = jax.vmap(align)(model.components, reference.components, weights)
         return order, model.with_parameters({"components": components})
+
+    @property
+    def reorderable_count(self) -> int:
+        return self._component_count
+
+    def in_order(self, order: Array) -> Self:
+        return self.with_classes(
+            order, jnp.append(order, self._component_count)[: self.class_count()]
+        )
 
     def with_classes(self, components: AnyArray, classes: AnyArray) -> Self:
         """Return the mixture of the `components` with these indices. It is not stacked.

@@ -38,6 +38,7 @@ from jaxprob.protocol.blocks import Sample, Values, covariates_of
 from jaxprob.protocol.capabilities import HasGroups
 from jaxprob.protocol.family import Family, compiled_start
 from jaxprob.protocol.model import Model
+from jaxprob.protocol.parameters.choices import Choice, checked_choice, used_by
 from jaxprob.protocol.parameters.declared import split_axis
 from jaxprob.protocol.support import Support
 from jaxprob.protocol.validation import checked_em_family
@@ -57,9 +58,11 @@ class mixture(Family[Any], HasGroups):
     classifier with `m` components to each of `k` classes.
 
     With `gating=True`, the odds of the components depend on `covariates=`, and the model is a
-    `GatedMixture`. With `noise=True` there is one more class, the last, which is uniform over the
-    range of the data and takes the outliers; the model is a `NoisyMixture`, or with gating too a
-    `GatedMixture` that has `low` and `high`.
+    `GatedMixture`. A list of positions or names, in place of `True`, uses only those covariates.
+
+    With `noise=True` there is one more class, the last, which is uniform over the range of the data
+    and takes the outliers; the model is a `NoisyMixture`, or with gating too a `GatedMixture` that
+    has `low` and `high`.
 
     >>> x, labels = [0.0, 1.0, 2.0, 10.0, 11.0, 12.0], [1, -1, -1, 0, -1, -1]
     >>> fit = jp.fit(jax.random.key(0), jp.mixture(jp.gaussian(), 2), x, labels=labels)
@@ -69,8 +72,10 @@ class mixture(Family[Any], HasGroups):
 
     family: Family
     k: int
-    gating: bool = False
+    gating: Choice = False
     noise: bool = False
+
+    covariate_options = ("gating",)
 
     def __post_init__(self) -> None:
         """Check the options, that EM fits the inner family, and that any noise suits its data.
@@ -80,13 +85,13 @@ class mixture(Family[Any], HasGroups):
         """
         checked_em_family(self.family)
         object.__setattr__(self, "k", whole_number("k", self.k, 1))
-        one_of("gating", self.gating, (False, True))
+        object.__setattr__(self, "gating", checked_choice("gating", self.gating))
         one_of("noise", self.noise, (False, True))
         if self.noise:
             require_flat_density(self.family)
 
     def __repr__(self) -> str:
-        options = ", gating=True" * self.gating + ", noise=True" * self.noise
+        options = f", gating={self.gating}" * bool(self.gating) + ", noise=True" * self.noise
         return f"mixture(family={self.family!r}, k={self.k}{options})"
 
     def covariate_support(self) -> Support | None:
@@ -94,7 +99,7 @@ class mixture(Family[Any], HasGroups):
 
         A gate takes any number of them. `covariates_of` joins the two descriptions.
         """
-        of_gate = Support.of_covariates() if self.gating else None
+        of_gate = Support.of_covariates(used=used_by(self.gating)) if self.gating else None
         return covariates_of(self.family.covariate_support(), of_gate)
 
     def data_support(self) -> Any:
@@ -202,7 +207,7 @@ def _from_groups(
     sample: Sample,
     members: Array,
     k: Integer,
-    gating: bool,
+    gating: Choice,
     noise: bool,
 ) -> MixtureBase:
     """Return stacked mixtures of the class that `gating` and `noise` call for.
@@ -216,7 +221,8 @@ def _from_groups(
     if not gating:
         return model
     gate = Gate.of_weights(model.weights, sample.block.covariates.shape[-1])
-    return GatedMixture(gate.intercept, gate.coefficients, model.components, model.low, model.high)
+    fields = gate.intercept, gate.coefficients, model.components, model.low, model.high
+    return GatedMixture(*fields, used_covariates=used_by(gating))
 
 
 def _with_noise(plain: Mixture, sample: Sample, members: Array) -> Mixture:

@@ -18,6 +18,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxprob.models.class_priors import ClassPrior, ConstantLogits, ConstantWeights, Gate, LogOdds
@@ -31,6 +32,7 @@ from jaxprob.protocol.capabilities import LinearInCovariates
 from jaxprob.protocol.e_step import INCOMPLETE
 from jaxprob.protocol.labelling import NamedArray, Place
 from jaxprob.protocol.model import as_stack, one_row
+from jaxprob.protocol.parameters.choices import OnChosen, Used, chosen, used_by
 from jaxprob.protocol.parameters.declared import Declared, refined
 from jaxprob.protocol.parameters.fields import (
     REQUIRED,
@@ -39,6 +41,7 @@ from jaxprob.protocol.parameters.fields import (
     parameter,
     replaceable,
     stand_in,
+    static,
     submodel,
 )
 from jaxprob.protocol.parameters.parametric import Masks
@@ -177,6 +180,8 @@ class GatedMixture(MixtureBase, LinearInCovariates):
         components: one model, whose arrays have a leading axis `k`.
         low, high: if there is noise, as in `NoisyMixture`. The log-odds then have `k + 1` classes.
         imaginary_rows: as in a `Mixture`.
+        used_covariates: the positions of the covariates that the gate uses, or `None` for all. The
+            others have coefficients of zero.
 
     >>> model = jp.GatedMixture([0.0, 0.0], [[0.0, 1.0]], jp.Poisson([[1.0], [9.0]]))
     >>> jp.predict(model, [-1, -1], covariates=[-2.0, 2.0]).tolist()
@@ -189,11 +194,16 @@ class GatedMixture(MixtureBase, LinearInCovariates):
     low: Any = constant("real", "d", default=None)
     high: Any = constant("real", "d", default=None)
     imaginary_rows: Any = kept_prior(default=None, kw_only=True)
+    used_covariates: Used = static(default=None)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "used_covariates", used_by(self.used_covariates))
 
     @property
     def _prior(self) -> Gate:
         """The gate's arrays as a `ClassPrior`, through which the E-step and the M-step work."""
-        return Gate(self.intercept, self.coefficients)
+        return Gate(self.intercept, self.coefficients, self.used_covariates)
 
     def declared_fields(self) -> list[Declared]:
         """Give the gate's arrays the domain `LogOdds`, in which class 0 stays at zero.
@@ -201,7 +211,8 @@ class GatedMixture(MixtureBase, LinearInCovariates):
         The engine moves and counts parameters by these domains, so it leaves class 0 out of both.
         """
         log_odds = LogOdds(self._prior)
-        return refined(super().declared_fields(), intercept=log_odds, coefficients=log_odds)
+        slopes = OnChosen(log_odds, self.used_covariates, -2)
+        return refined(super().declared_fields(), intercept=log_odds, coefficients=slopes)
 
     def has_exact_m_step(self, masks: Masks) -> bool:
         """Return whether nothing is fixed in the gate, whose Newton step moves all its entries."""
@@ -214,7 +225,8 @@ class GatedMixture(MixtureBase, LinearInCovariates):
         that float32 serves whatever their units. The caller converts any coefficients of the
         components.
         """
-        return self.with_parameters(self._prior.linear.in_basis(basis, undo)._asdict())
+        linear = self._prior.linear.in_basis(basis, undo, self.used_covariates)
+        return self.with_parameters(linear._asdict())
 
     def at_covariates(self, covariates: Array) -> Mixture:
         """Return the mixture with the gate's weights at one row `(p,)` of covariates.
@@ -243,6 +255,11 @@ class GatedMixture(MixtureBase, LinearInCovariates):
         `at` is the `Place` that knows the names of the classes and the covariates. `summary_arrays`
         lists these tables before those of the components.
         """
-        yield at.table("log-odds", self.intercept, ["intercept"])
-        covariates = at.names.of_covariates(self.coefficients.shape[-2])
-        yield at.table("log-odds", self.coefficients.mT, covariates)
+        used, is_reference = self.used_covariates, np.arange(self.class_count())[:, None] == 0
+        covariates = at.covariates(self.coefficients.shape[-2], used)
+        for array in (
+            at.table("log-odds", self.intercept, ["intercept"]),
+            at.table("log-odds", chosen(self.coefficients, used, -2).mT, covariates),
+        ):
+            implied = np.resize(is_reference, (len(array.components), 1))
+            yield array.as_coefficients("name", "odds ratio")._replace(is_implied=implied)

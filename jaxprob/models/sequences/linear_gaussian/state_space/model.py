@@ -494,8 +494,12 @@ class StateSpace(
             yield at.table("state offset", self.state_offset, states)
         if self.coefficients is not None:
             inputs = at.names.of_covariates(self.coefficients.shape[-2])
-            yield at.table("coefficient", self.coefficients.mT, columns, inputs)
-            yield at.table("state coefficient", self.state_coefficients.mT, states, inputs)
+            yield at.table("coefficient", self.coefficients.mT, columns, inputs).as_coefficients(
+                "by"
+            )
+            yield at.table(
+                "state coefficient", self.state_coefficients.mT, states, inputs
+            ).as_coefficients("by")
         yield at.spread("transition covariance", self.transition_covariance, states)
         yield at.table("initial mean", self.initial_mean, states)
         yield at.spread("initial covariance", self.initial_covariance, states)
