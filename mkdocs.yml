@@ -22,7 +22,7 @@ plugins:
             docstring_options: {warn_missing_types: false}
 nav:
   - index.md
-  - Models: [fitting.md, fixed.md, inference.md, clustering.md, covariates.md, counts.md, uncertainty.md, tables.md, factors.md, sources.md, kde.md, chains.md, hmm.md, series.md, montecarlo.md]
+  - Models: [fitting.md, fixed.md, inference.md, clustering.md, covariates.md, counts.md, uncertainty.md, imputation.md, classes.md, tables.md, factors.md, sources.md, kde.md, chains.md, hmm.md, series.md, montecarlo.md]
   - Scale: [batches.md, streams.md, devices.md, gradients.md]
   - Tools: [adding-a-family.md, scikit-learn.md, summaries.md, plots.md, saving.md]
   - Look-up: [support.md, limits.md, benchmarks.md, reference.md]

@@ -18,6 +18,7 @@ from benchmarks import (
     gating,
     groups,
     hidden,
+    imputation,
     many,
     model_steps,
     optima,
@@ -41,7 +42,7 @@ from benchmarks.timing import (
 )
 
 RACES = chains.RACES | signals.RACES | many.RACES | optima.RACES
-ALL_STUDIES = STUDIES | optima.STUDIES | gating.STUDIES | model_steps.STUDIES
+ALL_STUDIES = STUDIES | optima.STUDIES | gating.STUDIES | model_steps.STUDIES | imputation.STUDIES
 # A peer this much slower than the best in its trial run is not timed again.
 _CONTENDER = 2.0
 

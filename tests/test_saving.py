@@ -27,9 +27,7 @@ STEP = [[0.75, 0.25], [0.5, 0.5]]
 PAIR = jp.Gaussian([[0.0], [3.0]], [1.5, 1.5], tied=True)
 TWOS = np.full((2, 1), 2.0)
 POSTERIORS = {
-    "size": BayesianGaussian(
-        TWOS, TWOS, [3.0, 1.0], [5.0, 3.0], *[TWOS] * 2, *[[1.0, 3.0]] * 2, *[TWOS] * 2
-    ),
+    "size": BayesianGaussian(TWOS, 2 * TWOS, 3 * TWOS, 4 * TWOS, *[TWOS] * 5, TWOS / 2),
     "flag": BayesianBernoulli(np.array(SHAPE)[:, None], np.full((2, 1, 2), 0.5)),
     "level": BayesianCategorical(np.array(SHAPE)[:, None], np.full((2, 1, 2), 0.5)),
     "words": BayesianMultinomial(SHAPE, np.full((2, 2), 0.25)),
@@ -42,6 +40,12 @@ VERSION_1 = {
     "bernoulli": jp.Bernoulli([0.25, 1.0], 0.5),
     "categorical": jp.Categorical([[0.5, 0.5, 0], [0.25, 0.25, 0.5]], (2, 3), 1.0),
     "factor_analyzer": jp.FactorAnalyzer([0.0, 1.0], [[1.0, 2.0]], [0.5, 0.5], isotropic=True),
+    "gated_zero_inflated": jp.GatedZeroInflated(
+        [0.5],
+        [[0.0], [2.0]],
+        jp.Regression([0.5], [[1.0], [0.0]], response="poisson", used_covariates=[0]),
+        used_covariates=[1],
+    ),
     "gated_mixture": jp.GatedMixture([0.0, 1.0], [[0.0, -2.0]], PAIR),
     "gaussian": jp.Gaussian([0.1, 1.0], SHAPE),
     "gaussian_chain": jp.GaussianChain([0.0, 1.0], SHAPE, STEP, [1.0, 2.0], SHAPE),

@@ -23,7 +23,6 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
-import jax
 import numpy as np
 from jax import Array
 
@@ -33,8 +32,8 @@ from jaxprob.models.sequences.discrete_chain.family import markov_chain
 from jaxprob.models.sequences.linear_gaussian.marginals import GaussianMarginals
 from jaxprob.models.tables.univariate.family import univariate
 from jaxprob.protocol.model import Model
+from jaxprob.protocol.named import with_names
 from jaxprob.protocol.results.fit import Fit
-from jaxprob.protocol.titles import with_names
 from jaxprob.protocol.validation import checked_model
 from jaxprob.runtime.errors import one_of
 from jaxprob.runtime.types import AnyArray, DataLike
@@ -139,10 +138,18 @@ class Schema:
         for kind, family in self.family.parts.items():
             for name in self.parts[kind] if isinstance(family, univariate) else ():
                 _require_support(name, encoded[name], family)
-        parts = {
-            k: np.column_stack([encoded[n] for n in members]) for k, members in self.parts.items()
-        }
-        return jax.tree.map(self._placed(frame).split, parts) if self._timeline else parts
+        placed, levels = self._placed(frame) if self._timeline else None, self.levels
+
+        def part_of(names: list[Any]) -> Any:
+            """Return the table of these columns, or its sequences, with their names and levels."""
+            table = np.column_stack([encoded[name] for name in names])
+            own = tuple(levels.get(name, ()) for name in names)
+            if placed is None:
+                return with_names(table, names, own)
+            pairs = zip(placed.split(table), placed.ids, strict=True)
+            return [with_names(rows, names, own, sequence) for rows, sequence in pairs]
+
+        return {kind: part_of(names) for kind, names in self.parts.items()}
 
     def labels(self, frame: DataLike, *, unknown: Unknown = "raise") -> Any:
         """Return the label column of `frame` as codes `(n,)` for `labels=`, with -1 for a null.

@@ -5,14 +5,17 @@ Each function draws on the matplotlib axes `ax`, by default the current ones, an
 """
 
 from jaxprob.plot.classification import classes, profiles
+from jaxprob.plot.counts import rootogram
 from jaxprob.plot.curves import estimate, history, marginals, sources
 from jaxprob.plot.densities import density
-from jaxprob.plot.diagnostics import residuals, stationary
+from jaxprob.plot.diagnostics import residuals
 from jaxprob.plot.matrices import images, loadings, transition
 from jaxprob.plot.ranking import selection
 from jaxprob.plot.series import states
+from jaxprob.plot.shares import class_probabilities, stationary
 
 __all__ = [
+    "class_probabilities",
     "classes",
     "density",
     "estimate",
@@ -22,6 +25,7 @@ __all__ = [
     "marginals",
     "profiles",
     "residuals",
+    "rootogram",
     "selection",
     "sources",
     "states",

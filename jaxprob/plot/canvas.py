@@ -17,10 +17,13 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 
 from jaxprob.data.reading.conversion import read_array
+from jaxprob.frames.schema import Schema
 from jaxprob.models.bayesian.model import BayesianMixture
 from jaxprob.protocol.model import Model
+from jaxprob.protocol.named import names_in
 from jaxprob.protocol.titles import column_names
 from jaxprob.runtime.types import DataLike
+from jaxprob.summaries.naming import names_of
 
 _Kind = TypeVar("_Kind")
 
@@ -127,11 +130,17 @@ def as_table(values: Any, name: str) -> np.ndarray:
 def column_titles(x: DataLike | None, count: int, kept: Any = None) -> list[Any]:
     """Return a name for each of the `count` columns of `x`.
 
-    They are a frame's own, or else those that a model has `kept` from its fit, or the name of a
-    series, or numbers. Pictures label their axes with these.
+    They are a frame's own, or else those that a model has `kept` from its fit, or those of a
+    series or of a schema's array, or numbers. Pictures label their axes with these.
     """
-    series = [name] if (name := getattr(x, "name", None)) is not None else []
-    return column_names(x) or list(kept or series) or [f"column {j}" for j in range(count)]
+    return column_names(x) or list(kept or names_in(x)) or [f"column {j}" for j in range(count)]
+
+
+def class_titles(names: Names | Schema, count: int) -> list[str]:
+    """Return a name for each of `count` classes: those given, a schema's labels, or numbers."""
+    return names_for(
+        names_of(names, {}).of_classes(count) if isinstance(names, Schema) else names, count
+    )
 
 
 def names_for(names: Names, count: int) -> list[str]:

@@ -18,35 +18,49 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from matplotlib.axes import Axes
+from numpy.typing import ArrayLike
 
 from jaxprob.frames.schema import Schema
 from jaxprob.models.tables.discrete.categorical import Categorical
 from jaxprob.models.wrappers.mixture.base import has_noise
 from jaxprob.models.wrappers.mixture.model import Mixture
 from jaxprob.models.wrappers.product import Product
+from jaxprob.plot.bands import Fitted, band_style
 from jaxprob.plot.canvas import (
     Names,
     add_legend,
     as_table,
     axes_or_current,
     class_style,
+    class_titles,
     column_titles,
     name_axis,
     name_ticks,
     names_for,
     shown_classes,
 )
-from jaxprob.plot.regressions import at_covariates, covariate_axis, draw_lines, regression_in
+from jaxprob.plot.regressions import (
+    at_covariates,
+    covariate_axis,
+    draw_lines,
+    known_covariates,
+    regression_in,
+)
 from jaxprob.protocol import labelling
 from jaxprob.protocol.model import Model
+from jaxprob.protocol.named import levels_in, names_in
 from jaxprob.protocol.posteriors import posterior_mean
+from jaxprob.protocol.results.fit import Fit
 from jaxprob.protocol.titles import Titles, titles_of
 from jaxprob.protocol.validation import checked_model
 from jaxprob.protocol.verb import verb
+from jaxprob.runtime.tracing import namespace, without_gradient
 from jaxprob.runtime.types import DataLike
 from jaxprob.summaries import naming
+from jaxprob.verbs.covariates import model_at
 from jaxprob.verbs.moments import covariance, mean
 from jaxprob.verbs.scoring import posterior
 
@@ -60,10 +74,13 @@ _MOST_POINTS = 20_000
 
 @verb
 def profiles(
-    model: Model,
+    model: Model | Fit,
     names: Names | Schema = None,
     classes: Names = None,
     *,
+    x: DataLike | None = None,
+    weights: ArrayLike | None = None,
+    labels: ArrayLike | None = None,
     covariates: Any = None,
     ax: Axes | None = None,
 ) -> Axes:
@@ -74,9 +91,10 @@ def profiles(
     over 40 rows, as a questionnaire does, each column of levels shows its mean level.
 
     Args:
-        model: a mixture or an `HMM`.
+        model: a mixture or an `HMM`, or its `Fit`.
         names: one for each column, with the parts of a product in order of name; or a `Schema`.
         classes: a name for each.
+        x: the data of the `Fit`, as are `weights` and `labels`. With it, each line has a 95% band.
         covariates: those of the data, or one row, for a model that takes them. It is drawn at
             their mean.
         ax: where to draw.
@@ -85,28 +103,43 @@ def profiles(
     >>> jp.plot.profiles(model, ["lied", "copied"]).lines[1].get_xdata().tolist()
     [0.75, 1.0]
     """
-    checked, shown = shown_classes(checked_model(model))
-    checked = posterior_mean(checked)
+    fitted = Fitted(model, x, weights, labels, covariates)
+    model = fitted.model
+    whole, shown = checked_model(model), shown_classes(checked_model(model))[1]
+    checked = posterior_mean(shown_classes(whole)[0])
     if checked.class_count() is None:
         raise TypeError(f"plot.profiles takes a mixture or an HMM, not a {type(checked).__name__}")
     # Only the classes' own models are drawn, so a gate alone needs no covariates.
+    center = None
     if covariates is not None or _class_models(checked).covariate_support():
+        center = jnp.nanmean(jnp.asarray(known_covariates(checked, covariates)), 0)
         checked = at_covariates(checked, covariates)
-    inner = _class_models(checked)
-    parts: dict[Any, Any] = inner.parts if isinstance(inner, Product) else {None: inner}
-    k, known = len(jax.tree.leaves(inner)[0]), _naming(names, parts, titles_of(model))
+    parts = _parts_of(_class_models(checked))
+    k, known = len(jax.tree.leaves(parts)[0]), _naming(names, parts, titles_of(model), x)
     # An HMM or a gate has no weights, so its classes count alike. Any class of noise is left out.
     has_weights = isinstance(checked, Mixture)
     shares = np.asarray(checked.weights if has_weights else np.ones(k), float)[:k]
-    # Try a row for each level first, and fall back on mean levels if that makes too many.
-    for by_level in True, False:
+
+    def rows_of(parts: dict[Any, Any], by_level: bool) -> list[tuple[str, Any, str]]:
+        """Return the name, the values `(k,)` and the unit of each row of the picture."""
         by_part = (
             _profile_rows(parts[part], part, known, shares / shares.sum(), by_level)
             for part in parts
         )
-        if len(rows := list(itertools.chain(*by_part))) <= _MOST_NAMES:
-            break
-    labels, values, units = zip(*rows, strict=True)
+        return list(itertools.chain(*by_part))
+
+    # Try a row for each level first, and fall back on mean levels if that makes too many.
+    by_level = len(rows := rows_of(parts, True)) <= _MOST_NAMES
+    rows = rows if by_level else rows_of(parts, False)
+    row_names, values, units = zip(*rows, strict=True)
+
+    def values_of(other: Any) -> Any:
+        """Return the values `(k, rows)` that the picture would show for another model."""
+        inner = _class_models(other if center is None else model_at(other, center))
+        inner = jax.tree.map(lambda array: array[shown[:k]], inner)
+        return jnp.stack([row[1] for row in rows_of(_parts_of(inner), by_level)], 1)
+
+    band = fitted.band(values_of, ["unit" if unit == "probability" else "real" for unit in units])
     # The classes that may be named are those that are drawn, and any that are unused.
     count = k + (model.class_count() or k) - len(shown)
     titles = names_for(known.of_classes(count) if classes is None else classes, count)
@@ -116,8 +149,10 @@ def profiles(
         title += f" ({shares[index]:.0%})" * has_weights
         size = 5 * (len(rows) <= _MOST_NAMES)
         ax.plot(line, places, label=title, markersize=size, linewidth=1, **class_style(index))
+        if band is not None:
+            ax.fill_betweenx(places, *band[:, index], **band_style(class_style(index)["color"]))
     stride = -(-len(rows) // _MOST_NAMES)
-    name_ticks(ax.yaxis, places[::stride], labels[::stride])
+    name_ticks(ax.yaxis, places[::stride], row_names[::stride])
     ax.tick_params(axis="y", labelsize="small" if len(rows) > 20 else None)
     ax.set(xlabel=", or ".join(dict.fromkeys(units)), ylim=(len(rows) - 0.5, -0.5))
     ax.grid(axis="y", color="0.92")
@@ -133,6 +168,11 @@ def _class_models(model: Any) -> Any:
     return model.emissions if model.has_hidden_states else model.components
 
 
+def _parts_of(inner: Model) -> dict[Any, Any]:
+    """Return the models of the parts of a product by name, or any other model under `None`."""
+    return inner.parts if isinstance(inner, Product) else {None: inner}
+
+
 def _legend_above(ax: Axes, titles: list[str]) -> None:
     """Add the legend of the classes above the axes, unless there are too many classes.
 
@@ -144,14 +184,22 @@ def _legend_above(ax: Axes, titles: list[str]) -> None:
         add_legend(ax, loc="lower right", bbox_to_anchor=(1, 1), **options)
 
 
-def _naming(names: Names | Schema, parts: Mapping[Any, Any], titles: Titles) -> labelling.Names:
+def _naming(
+    names: Names | Schema, parts: Mapping[Any, Any], titles: Titles, x: Any
+) -> labelling.Names:
     """Return the names of the columns of `parts`, which maps each part to its classes' models.
 
     `profiles` labels its rows with the result. Its argument `names` may be a schema, or a flat list
-    that is dealt out to the parts in order. With `None`, the model's `titles` serve.
+    that is dealt out to the parts in order. With `None`, the names in the data `x` serve,
+    or else the model's `titles`.
     """
-    if names is None or isinstance(names, Schema):
+    if isinstance(names, Schema):
         return naming.names_of(names, titles)
+    if names is None:
+        kept, tables = naming.names_of(None, titles), x if isinstance(x, Mapping) else {None: x}
+        columns = {part: found for part in tables if (found := names_in(tables[part]))}
+        levels = {name: own for table in tables.values() for name, own in levels_in(table).items()}
+        return kept._replace(columns={**kept.columns, **columns}, levels=levels)
     widths = {part: inner.data_support().shape.width for part, inner in parts.items()}
     remaining = iter(names_for(names, sum(widths.values())))
     columns = {part: [next(remaining) for _ in range(width)] for part, width in widths.items()}
@@ -160,7 +208,7 @@ def _naming(names: Names | Schema, parts: Mapping[Any, Any], titles: Titles) -> 
 
 def _profile_rows(
     models: Model, part: Any, names: labelling.Names, shares: np.ndarray, by_level: bool
-) -> Iterator[tuple[str, np.ndarray, str]]:
+) -> Iterator[tuple[str, Any, str]]:
     """Yield the rows of `profiles` for one `part`: a name, a value for each class, and their unit.
 
     `models` has a leading axis of `k` classes, whose `shares` `(k,)` sum to 1. A categorical column
@@ -169,7 +217,8 @@ def _profile_rows(
     column its mean in standard deviations from that of all the classes together.
     """
     support = models.data_support()
-    means = np.asarray(jax.vmap(mean)(models), float)
+    xp = namespace(models)  # the bands differentiate this function
+    means = xp.asarray(jax.vmap(mean)(models), float)
     columns = names.of_columns(part, support.shape.width)
     columns = (
         columns if part is None or names.columns.get(part) else [f"{part} {a}" for a in columns]
@@ -177,50 +226,56 @@ def _profile_rows(
     if isinstance(models, Categorical):
         counts = np.broadcast_to(support.values.levels, len(columns))
         for name, count, probs in zip(
-            columns, counts, np.swapaxes(models.probs, 0, 1), strict=True
+            columns, counts, xp.asarray(models.probs).swapaxes(0, 1), strict=True
         ):
             levels = names.of_levels(name, count)
             if count > 2 and not by_level:
                 is_scale = all(isinstance(level, numbers.Real) for level in levels)
                 scores = np.array(levels if is_scale else range(count), float)
-                yield str(name), np.asarray(probs)[:, :count] @ scores, "mean level"
+                yield str(name), probs[:, :count] @ scores, "mean level"
                 continue
             for code, level in list(enumerate(levels))[int(count == 2) :]:
-                yield f"{name}: {level}", np.asarray(probs)[:, code], "probability"
+                yield f"{name}: {level}", probs[:, code], "probability"
         return
     unit = "probability" if support.values.levels == 2 else "radians"
     if support.values.levels != 2 and support.values.domain != "angle":
         # The variance of all the classes together is that within them plus that between them.
-        within = np.diagonal(np.asarray(jax.vmap(covariance)(models), float), 0, 1, 2)
-        means, unit = means - shares @ means, "standardised mean"
-        means /= np.sqrt(shares @ (np.nan_to_num(within) + means**2))
+        within = xp.diagonal(xp.asarray(jax.vmap(covariance)(models), float), 0, 1, 2)
+        center, unit = (shares[:, None] * means).sum(0), "standardised mean"
+        variance = (shares[:, None] * (xp.nan_to_num(within) + (means - center[None]) ** 2)).sum(0)
+        # The scale is only the picture's, so its own uncertainty is no part of a band.
+        center, variance = without_gradient((center, variance))
+        means = (means - center[None]) / xp.sqrt(variance)[None]
     for name, values in zip(columns, means.T, strict=True):
         yield str(name), values, unit
 
 
 @verb
 def classes(
-    model: Model,
+    model: Model | Fit,
     x: DataLike,
     columns: Any = None,
-    names: Names = None,
+    names: Names | Schema = None,
     *,
     covariates: Any = None,
     against: Any = 0,
+    weights: ArrayLike | None = None,
+    labels: ArrayLike | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """Draw rows as points, coloured by their likeliest class, and larger where that is less sure.
 
     Args:
-        model: a mixture.
+        model: a mixture, or its `Fit`, which gives the lines of regressions 95% bands.
         x: its data. A frame's names label the axes.
         columns: the two to draw, by position or by name in `x`; by default the first two. Of a
             product they are `{part: columns}`, and by default of its widest measurements. With one
             column, the uncertainty goes up the other axis. A regression draws one column
             against a covariate, with a line for each class.
-        names: one for each class.
+        names: one for each class, or a `Schema` with labels.
         covariates: those of the rows `x`, for a model that takes them.
         against: that covariate, by position or by name. The lines hold the others at their means.
+        weights, labels: those that the `Fit` was made with, for the bands.
         ax: where to draw.
 
     >>> model = jp.Mixture([0.5, 0.5], jp.Gaussian([[0.0, 0.0], [4.0, 0.0]], [1.0, 1.0]))
@@ -228,7 +283,8 @@ def classes(
     >>> bool(points.get_sizes()[1] > points.get_sizes()[0])
     True
     """
-    kept, model = titles_of(model), checked_model(model)
+    fitted = Fitted(model, x, weights, labels, covariates)
+    kept, model = titles_of(model), checked_model(fitted.model)
     if any(support.shape.order for support in jax.tree.leaves(model.data_support())):
         raise TypeError("plot.classes draws rows: for a sequence, use plot.states")
     shares = np.asarray(posterior(model, x, covariates=covariates))
@@ -244,13 +300,15 @@ def classes(
     if len(titles) == 1:
         table, titles = np.column_stack([table, doubt]), [*titles, "uncertainty"]
     is_noisy = has_noise(model)
-    labels = names_for([*range(k - is_noisy), *["noise"] * is_noisy] if names is None else names, k)
+    legend = class_titles(
+        [*range(k - is_noisy), *["noise"] * is_noisy] if names is None else names, k
+    )
     ax = axes_or_current(ax)
     is_shown = np.arange(len(table)) % (len(table) // _MOST_POINTS + 1) == 0
     if lines is not None:
-        draw_lines(ax, lines, index[0], known, across)
-    labels = [labels[number] for number in shown]
-    for place, (number, label) in enumerate(zip(shown, labels, strict=True)):
+        draw_lines(ax, fitted, part, index[0], known, across)
+    legend = [legend[number] for number in shown]
+    for place, (number, label) in enumerate(zip(shown, legend, strict=True)):
         is_member, style = is_shown & (likeliest == number), class_style(place)
         style |= {"color": "0.5"} if is_noisy and number == k - 1 else {}
         # `doubt` is the probability that a row is not of its likeliest class.
@@ -266,9 +324,9 @@ def classes(
         )
     for axis, title in zip((ax.xaxis, ax.yaxis), titles, strict=True):
         name_axis(axis, title)
-    _legend_above(ax, labels)
+    _legend_above(ax, legend)
     # The legend's markers would otherwise take their sizes from the uncertainties.
-    for handle in legend.legend_handles if (legend := ax.get_legend()) else ():
+    for handle in drawn.legend_handles if (drawn := ax.get_legend()) else ():
         handle.set(sizes=[30])  # type: ignore[union-attr]
     return ax
 

@@ -21,8 +21,8 @@ from jaxprob.models.sequences.hmm.model import HMMBase
 from jaxprob.models.tables.factors.model import FactorAnalyzer
 from jaxprob.models.tables.gaussian.model import Gaussian
 from jaxprob.models.tables.gaussian.student_t import StudentT
-from jaxprob.models.tables.regression.model import Regression
 from jaxprob.models.wrappers.mixture.model import Mixture, NoisyMixture
+from jaxprob.plot.bands import Fitted
 from jaxprob.plot.canvas import as_table, axes_or_current, column_titles, name_axis, shown_classes
 from jaxprob.plot.regressions import (
     as_mixture,
@@ -35,7 +35,9 @@ from jaxprob.plot.regressions import (
 )
 from jaxprob.plot.series import as_sequences, side_by_side
 from jaxprob.protocol.model import Model
+from jaxprob.protocol.named import names_in, with_names
 from jaxprob.protocol.posteriors import predictive
+from jaxprob.protocol.results.fit import Fit
 from jaxprob.protocol.support import Support
 from jaxprob.protocol.titles import titles_of
 from jaxprob.protocol.validation import checked_model
@@ -64,11 +66,13 @@ _ONLY_MEASUREMENTS = (
 
 @verb
 def density(
-    model: Model,
+    model: Model | Fit,
     x: Any = None,
     columns: Any = None,
     *,
     covariates: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    labels: ArrayLike | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """Draw the contours of a density over two columns, or its curve over one.
@@ -80,20 +84,23 @@ def density(
     expects it to have along `x` or the covariates, and without those its share in the long run.
 
     Args:
-        model: a model of measurements. Of a product, the one part that holds them is drawn.
+        model: a model of measurements, or its `Fit`, which gives the lines of regressions 95%
+            bands. Of a product, the one part that holds them is drawn.
         x: `(n, d)`, rows of those measurements to show beneath it, or an HMM's sequences. A frame's
             names label the axes.
         columns: which one or two to draw, by position or by name in `x`; by default the first two.
         covariates: for a model that takes them: one row `(p,)` to draw it at, or those of `x`. With
             those, a gate has its mean weights, and regressions are lines along the first.
+        weights, labels: those that the `Fit` was made with, for the bands.
         ax: where to draw.
 
     >>> model = jp.Mixture([0.5, 0.5], jp.Gaussian([[0.0, 0.0], [4.0, 1.0]], [1.0, 0.5]))
     >>> len(jp.plot.density(model).patches)
     2
     """
+    fitted = Fitted(model, x, weights, labels, covariates)
     kept, lengths = titles_of(model), None
-    model = predictive(shown_classes(checked_model(model))[0])
+    model = predictive(shown_classes(checked_model(fitted.model))[0])
     known, part = known_covariates(model, covariates), _chosen_part(model, x, columns)
     titles = kept.get("x" if part is None else f"x[{part!r}]")
     if isinstance(x, Mapping):
@@ -103,9 +110,9 @@ def density(
         x, lengths = _end_to_end(x)
     # With covariates for each row, a regression is drawn as lines, and not as a density.
     is_by_row = x is not None and known is not None and len(known) > 1
-    if is_by_row and (lines := regression_in(model, part)) is not None:
+    if is_by_row and regression_in(model, part) is not None:
         across = covariate_axis(covariate_table(model, covariates), 0, kept.get("covariates"))
-        return _draw_regressions(axes_or_current(ax), lines, x, titles, columns, across)
+        return _draw_regressions(axes_or_current(ax), fitted, part, x, titles, columns, across)
     if isinstance(model, HMMBase):
         model = as_mixture(model, covariates, lengths)
     else:
@@ -166,11 +173,17 @@ def _draw_density(ax: Axes | None, model: Model, rows: np.ndarray) -> Axes:
 
 
 def _draw_regressions(
-    ax: Axes, lines: Regression, x: Any, titles: Any, column: Any, axis: tuple[np.ndarray, int, Any]
+    ax: Axes,
+    fitted: Fitted,
+    part: Any,
+    x: Any,
+    titles: Any,
+    column: Any,
+    axis: tuple[np.ndarray, int, Any],
 ) -> Axes:
     """Draw one column of `x` as points against a covariate, with a line for each regression.
 
-    `lines` is the `Regression`, with a leading axis of any classes. `column` is the response's name
+    The regressions are in this `part` of the `fitted` model. `column` is the response's name
     or position, or `None` for the first, and `titles` name the columns if `x` does not. `axis`
     holds the covariates `(n, p)`, and the position and the name of the one that goes across.
     """
@@ -182,7 +195,7 @@ def _draw_regressions(
     column = names.index(column) if isinstance(column, str) else column
     stride = len(table) // _MOST_POINTS + 1
     ax.scatter(known[::stride, across], table[::stride, column], s=6, color="0.6", linewidths=0)
-    draw_lines(ax, lines, column, known, across)
+    draw_lines(ax, fitted, part, column, known, across)
     name_axis(ax.xaxis, name)
     name_axis(ax.yaxis, names[column])
     return ax
@@ -208,13 +221,15 @@ def _chosen_part(model: Model, x: Any, columns: Any) -> str | None:
 
 
 def _end_to_end(x: Any) -> tuple[Any, list[int]]:
-    """Return an HMM's sequences as one table, and their lengths. A lone frame keeps its names.
+    """Return an HMM's sequences as one table, and their lengths. The table keeps any names.
 
     The table is drawn beneath the density, and the lengths set the expected share of each state.
     """
     sequences = as_sequences(x)
     table, _, lengths = side_by_side(sequences)
-    return (sequences[0] if len(sequences) == 1 else table), lengths
+    return (
+        sequences[0] if len(sequences) == 1 else with_names(table, names_in(sequences))
+    ), lengths
 
 
 def _is_measured(support: Any) -> bool:

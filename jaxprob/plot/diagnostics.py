@@ -17,27 +17,18 @@ from scipy.special import ndtri
 
 from jaxprob.data.reading.sequences import as_list
 from jaxprob.markov import residuals as pseudo_residuals
-from jaxprob.markov import stationary as stationary_probabilities
-from jaxprob.models.sequences.hmm.gated import GatedHMM
 from jaxprob.numerics.limits import MOST_STEPS
 from jaxprob.plot.canvas import (
-    Names,
     add_legend,
-    axes_or_current,
     class_style,
-    name_axis,
-    names_for,
-    require_kind,
 )
-from jaxprob.plot.regressions import covariate_axis, covariate_table
 from jaxprob.protocol.model import Model
+from jaxprob.protocol.named import names_in
 from jaxprob.protocol.titles import titles_of
 from jaxprob.protocol.verb import verb
 from jaxprob.runtime.errors import whole_number
 from jaxprob.runtime.types import DataLike
 
-# How many points along the covariate make each curve of `stationary`.
-_GRID = 100
 # The most residuals of one column that are drawn against the normal's quantiles.
 _MOST_POINTS = 2000
 
@@ -74,7 +65,11 @@ def residuals(
     key = jax.random.key(0) if key is None else key
     errors = pseudo_residuals(model, x, key=key, covariates=covariates)
     parts = errors if isinstance(errors, Mapping) else {"": errors}
-    columns = [pair for part in parts.items() for pair in _columns(*part, titles_of(model), lags)]
+    given = (
+        {f"x[{part!r}]": each for part, each in x.items()} if isinstance(x, Mapping) else {"x": x}
+    )
+    titles = {path: names_in(each) for path, each in given.items()} | titles_of(model)
+    columns = [pair for part in parts.items() for pair in _columns(*part, titles, lags)]
     fewest = np.inf  # the shortest column sets the width of the band
     for index, (name, values) in enumerate(columns):
         ranked, style = np.sort(values[~np.isnan(values)]), class_style(index)
@@ -136,41 +131,3 @@ def _columns(part: str, errors: Any, titles: Any, lags: int) -> list[tuple[str, 
         [part] if len(numbered) == 1 else numbered
     )
     return list(zip(map(str, names), table.T, strict=True))
-
-
-@verb
-def stationary(
-    model: GatedHMM,
-    covariates: ArrayLike,
-    against: Any = 0,
-    names: Names = None,
-    *,
-    ax: Axes | None = None,
-) -> Axes:
-    """Draw the long-run share of each state along one covariate, with the others at their means.
-
-    Args:
-        model: a `GatedHMM`, whose transitions depend on the covariates.
-        covariates: those of the data, as `fit` took them, or as one table `(n, p)`.
-        against: the position or the name of the one to vary.
-        names: one for each state.
-        ax: where to draw.
-
-    >>> rates, slopes = jp.Poisson([[1.0], [9.0]]), [[[0.0, 1.0], [0.0, 0.0]]]
-    >>> model = jp.GatedHMM([1.0, 0.0], np.zeros((2, 2)), slopes, rates)
-    >>> len(jp.plot.stationary(model, [-2.0, 2.0]).lines)
-    2
-    """
-    model = require_kind(model, GatedHMM, "stationary")
-    titles = titles_of(model).get("covariates")
-    table, index, name = covariate_axis(covariate_table(model, covariates), against, titles)
-    # Each row of `grid` has the covariates' means, but for the one that runs over its range.
-    grid = np.tile(np.nanmean(table, 0), (_GRID, 1))
-    grid[:, index] = np.linspace(np.nanmin(table[:, index]), np.nanmax(table[:, index]), _GRID)
-    shares, ax = np.asarray(stationary_probabilities(model, covariates=grid)), axes_or_current(ax)
-    for state, label in enumerate(names_for(names, shares.shape[1])):
-        ax.plot(grid[:, index], shares[:, state], color=class_style(state)["color"], label=label)
-    ax.set(ylabel="stationary probability", ylim=(0, 1))
-    name_axis(ax.xaxis, name)
-    add_legend(ax)
-    return ax

@@ -16,6 +16,7 @@ from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
 
 from jaxprob.data.reading.conversion import read_array
+from jaxprob.frames.schema import Schema
 from jaxprob.markov.arguments import any_chain
 from jaxprob.models.ica.model import ICA
 from jaxprob.models.sequences.discrete_chain.model import MarkovChain
@@ -28,6 +29,7 @@ from jaxprob.models.wrappers.product import Product
 from jaxprob.plot.canvas import (
     Names,
     axes_or_current,
+    class_titles,
     name_ticks,
     names_for,
     require_kind,
@@ -103,19 +105,20 @@ def images(
 
 @verb
 def loadings(
-    model: FactorAnalyzer | ICA | Oblique, names: Names = None, *, ax: Axes | None = None
+    model: FactorAnalyzer | ICA | Oblique, names: Names | Schema = None, *, ax: Axes | None = None
 ) -> Axes:
-    """Draw the correlation of each column with each factor or source. `names` are the columns'.
+    """Draw the correlation of each column with each factor or source.
 
     For the result of `oblique`, it draws the pattern, which is the coefficient of each correlated
     factor in each standardised column. The picture is a heat map on `ax`, with a row for each
-    column of the data.
+    column of the data. `names` are the columns', or a `Schema`.
 
     >>> model = jp.FactorAnalyzer([0.0, 0.0], [[3.0, 0.0]], [16.0, 1.0])
     >>> jp.plot.loadings(model).images[0].get_array().round(2).tolist()
     [[0.6], [0.0]]
     """
     kept = next(iter(titles_of(model).values()), None)
+    names = names.parts.get("measurement") if isinstance(names, Schema) else names
     if isinstance(model, Oblique):
         matrix, noun, unit = np.asarray(model.pattern, float).T, "factor", "pattern loading"
         if matrix.ndim > 2:
@@ -154,15 +157,15 @@ def _correlations(model: Model) -> tuple[np.ndarray, str]:
 @verb
 def transition(
     chain: MarkovChain | HMMBase,
-    names: Names = None,
+    names: Names | Schema = None,
     *,
     covariates: ArrayLike | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """Draw the probability of each step of a homogeneous chain, or of an `HMM`'s hidden one.
 
-    `names` are the states', and by default the chain's own. A `GatedHMM` is drawn at the mean of
-    its `covariates`, which may be one row.
+    `names` are the states', or a `Schema` with labels, and by default the chain's own. A `GatedHMM`
+    is drawn at the mean of its `covariates`, which may be one row.
 
     >>> rain = jp.MarkovChain([1.0, 0.0], [[0.75, 0.25], [0.5, 0.5]])
     >>> [text.get_text() for text in jp.plot.transition(rain).texts]
@@ -180,7 +183,9 @@ def transition(
             "plot.transition draws a homogeneous chain: for one step of this one, pass "
             "MarkovChain(chain.initial, chain.transition[step])"
         )
-    labels = names_for(chain.names if names is None else names, states)
+    labels = class_titles(
+        chain.names or names if isinstance(names, Schema | None) else names, states
+    )
     pasts = [", ".join(past) for past in itertools.product(labels, repeat=order)]
     matrix = np.reshape(chain.transition, (-1, states))
     ax = _shade(ax, matrix, pasts, labels, "probability", cmap="Blues", vmin=0, vmax=matrix.max())

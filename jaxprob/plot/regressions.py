@@ -26,10 +26,13 @@ from jaxprob.models.tables.regression.model import Regression
 from jaxprob.models.wrappers.mixture.base import MixtureBase
 from jaxprob.models.wrappers.mixture.model import GatedMixture, Mixture
 from jaxprob.models.wrappers.product import Product
+from jaxprob.numerics.precision import working_dtype
+from jaxprob.plot.bands import Fitted, draw_curves
 from jaxprob.plot.canvas import as_table, class_style
 from jaxprob.protocol.blocks import Block
 from jaxprob.protocol.model import Model
-from jaxprob.summaries.naming import names_of
+from jaxprob.protocol.named import names_in, with_names
+from jaxprob.protocol.validation import checked_model
 from jaxprob.verbs.covariates import model_at, rows_of_covariates
 from jaxprob.verbs.moments import mean
 from jaxprob.verbs.scoring import posterior
@@ -77,16 +80,13 @@ def _covariate_sequences(model: HMMBase, covariates: Any) -> list[np.ndarray]:
 def covariate_table(model: Model, covariates: Any) -> Any:
     """Return the covariates with a row for each example, or for each position of an HMM's data.
 
-    A position that lacks them is a row of NaN. A frame or a series stays one, to keep its names.
+    A position that lacks them is a row of NaN. The table keeps any names of the columns.
     The pictures pass the result to `covariate_axis`, which needs one table. Any model but an HMM
     gets its covariates back as they are.
     """
     if covariates is None or not isinstance(model, HMMBase):
         return covariates
-    # Covariates that have names, and are no column of sequences, are one table already.
-    if names_of(None, {}, None, covariates).covariates and as_list(covariates) is None:
-        return covariates
-    return np.concatenate(_covariate_sequences(model, covariates))
+    return with_names(np.concatenate(_covariate_sequences(model, covariates)), names_in(covariates))
 
 
 def known_covariates(model: Model, covariates: Any) -> Array | None:
@@ -153,10 +153,10 @@ def covariate_axis(
     """Return the covariates `(n, p)`, and the position and the name of the one that is `chosen`.
 
     That one goes along a picture's horizontal axis, and `chosen` is its name or its position. The
-    names are those of a frame or a series, or else those that a model has `kept`.
+    names are those of a frame, a series or a schema's array, or those that a model has `kept`.
     """
     table = as_table(covariates, "covariates")
-    names = names_of(None, {}, None, covariates).covariates or list(kept or ())
+    names = names_in(covariates) or list(kept or ())
     names = names or [f"covariate {j}" for j in range(table.shape[1])]
     index = names.index(chosen) if isinstance(chosen, str) and chosen in names else chosen
     if index not in range(len(names)):
@@ -164,20 +164,35 @@ def covariate_axis(
     return table, index, names[index]
 
 
-def draw_lines(ax: Axes, models: Regression, column: int, table: np.ndarray, index: int) -> None:
+def grid_along(table: np.ndarray, index: int, points: int) -> np.ndarray:
+    """Return `(points, p)`: the means of `table`, but column `index` covers its range."""
+    grid = np.tile(np.nanmean(table, 0), (points, 1))
+    grid[:, index] = np.linspace(np.nanmin(table[:, index]), np.nanmax(table[:, index]), points)
+    return grid.astype(working_dtype())
+
+
+def draw_lines(
+    ax: Axes, fitted: Fitted, part: Any, column: int, table: np.ndarray, index: int
+) -> None:
     """Draw each regression's mean along one covariate, with the others at their means.
 
-    `models` has any leading axes, of which the first is the class and gives the colour. `column` is
-    the response to draw. The covariate is the one at `index` in `table` `(n, p)`, over its range
-    there.
+    The regressions are those in this `part` of the `fitted` model, and `column` is the response to
+    draw. Their first leading axis is the class, and gives the colour. The covariate is the one at
+    `index` in `table` `(n, p)`, over its range there.
     """
-    grid = np.tile(np.nanmean(table, 0), (_GRID, 1))
-    grid[:, index] = np.linspace(np.nanmin(table[:, index]), np.nanmax(table[:, index]), _GRID)
-    # All the leading axes become one, so that a single `vmap` reaches every regression.
-    stacked = jax.tree.map(
-        lambda leaf: leaf.reshape(-1, *leaf.shape[models.intercept.ndim - 1 :]), models
-    )
-    lines = np.asarray(jax.vmap(lambda model: mean(model, covariates=grid))(stacked))
+    grid, model = grid_along(table, index, _GRID), checked_model(fitted.model)
+
+    def lines_of(whole: Model) -> Array:
+        """Return the means `(regressions, points)`, with all their leading axes made one."""
+        models: Any = regression_in(whole, part)
+        axes = models.intercept.ndim - 1
+        stacked = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[axes:]), models)
+        return jax.vmap(lambda one: mean(one, covariates=grid))(stacked)[..., column]
+
+    models: Any = regression_in(model, part)
+    lines, values = lines_of(model), models.data_support().values
     lines_per_class = len(lines) // (len(models.intercept) if models.intercept.ndim > 1 else 1)
-    for number, line in enumerate(lines[..., column]):
-        ax.plot(grid[:, index], line, color=class_style(number // lines_per_class)["color"])
+    styles = [{"color": class_style(i // lines_per_class)["color"]} for i in range(len(lines))]
+    is_share = values.kind == "level" or values.has_total
+    constraint = "unit" if is_share else "real" if values.domain == "real" else "positive"
+    draw_curves(ax, grid[:, index], lines, fitted.band(lines_of, constraint), styles)

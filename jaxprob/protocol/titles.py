@@ -37,38 +37,6 @@ class KeepsTitles:
     _titles: tuple[tuple[str, tuple[str, ...]], ...] = ()
 
 
-class NamedCovariates(np.ndarray):
-    """The covariates `(n, p)` that a schema gives. They let a family choose some by name."""
-
-    names: tuple[Any, ...] = ()  # of the columns; an array that is computed from this one has none
-
-    def __getitem__(self, index: Any) -> Any:
-        """Index as an array does. Some of the rows still have the names of the columns."""
-        part = super().__getitem__(index)
-        if isinstance(part, NamedCovariates) and part.ndim == 2 and not isinstance(index, tuple):
-            part.names = self.names
-        return part
-
-
-def with_names(covariates: np.ndarray, names: list[Any]) -> np.ndarray:
-    """Return a view of `covariates` `(n, p)` in which `names_of_covariates` finds these `names`."""
-    named = covariates.view(NamedCovariates)
-    named.names = tuple(names)
-    return named
-
-
-def names_of_covariates(covariates: Any) -> list[Any]:
-    """Return the names in a frame, a series, a schema's array, or a list of those. Else none."""
-    if isinstance(covariates, list | tuple):
-        return names_of_covariates(covariates[0]) if covariates else []
-    if isinstance(covariates, NamedCovariates):
-        return list(covariates.names)
-    # One covariate may come as a pandas or polars series, which has a name.
-    return column_names(covariates) or (
-        [name] if (name := getattr(covariates, "name", None)) else []
-    )
-
-
 def is_null(value: object) -> bool:
     """Return whether a cell of a frame is empty: `None`, NaN, or pandas' `NA` or `NaT`.
 

@@ -12,8 +12,9 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 
+from jaxprob.protocol.named import names_in
 from jaxprob.protocol.parameters.choices import with_positions
-from jaxprob.protocol.titles import frame_titles, names_of_covariates, require_titles, titles_of
+from jaxprob.protocol.titles import frame_titles, require_titles, titles_of
 from jaxprob.runtime.errors import require_static
 from jaxprob.runtime.numeric_options import HasOptions
 from jaxprob.runtime.printing import showing_compilations
@@ -43,7 +44,7 @@ def verb(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Resul
         require_static("progress", kwargs.get("progress"))
         if takes_data:
             arguments = dict(zip(names, args, strict=False)) | kwargs
-            if known := names_of_covariates(arguments.get("covariates")):
+            if known := names_in(arguments.get("covariates")):
                 args, kwargs = _with_chosen_positions(args, kwargs, known)
             _require_fitted_columns(arguments)
         with (

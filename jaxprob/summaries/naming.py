@@ -12,13 +12,7 @@ from typing import Any
 
 from jaxprob.frames.schema import Schema
 from jaxprob.protocol.labelling import Names
-from jaxprob.protocol.titles import (
-    Titles,
-    column_names,
-    frame_titles,
-    is_dict_of_parts,
-    names_of_covariates,
-)
+from jaxprob.protocol.titles import Titles, column_names, frame_titles, is_dict_of_parts
 
 
 def names_of(schema: Schema | None, titles: Titles, x: Any = None, covariates: Any = None) -> Names:
@@ -37,8 +31,10 @@ def names_of(schema: Schema | None, titles: Titles, x: Any = None, covariates: A
         }
         parts = x if is_dict_of_parts(x) else {None: x}
         columns |= {name: found for name in parts if (found := column_names(parts[name]))}
-        known = names_of_covariates(covariates) or list(titles.get("covariates", ()))
-        return Names(columns, {}, (), known)
+        known = column_names(covariates) or list(titles.get("covariates", ()))
+        # One covariate may come as a pandas or polars series, which has a name.
+        series = [name] if (name := getattr(covariates, "name", None)) else []
+        return Names(columns, {}, (), known or series)
     if not isinstance(schema, Schema):
         raise TypeError(f"schema must come from jp.schema, and not be a {type(schema).__name__}")
     # A model of a schema's only part may stand alone.

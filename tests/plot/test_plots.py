@@ -1,5 +1,7 @@
 """What the pictures hold, against formulas."""
 
+import itertools
+
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
@@ -307,3 +309,75 @@ def test_a_plain_hmm_is_drawn_with_the_shares_that_it_expects():
     for x, share in (None, 1 / 3), ([0.5, 9.0, 1.0], (0.25 + 0.3125) / 3):
         wet = jp.plot.density(model, x, ax=plt.subplots()[1]).lines[2]
         assert_close(wet.get_ydata(), share * stats.norm(10).pdf(wet.get_xdata()))
+
+
+def spans(band, axis):
+    """The least and the greatest value of a band at each of its places along `axis`."""
+    points = pd.DataFrame(band.get_paths()[0].vertices)
+    return points.groupby(axis)[1 - axis].agg(["min", "max"]).to_numpy()
+
+
+@pytest.mark.exhaustive
+def test_bands_are_the_intervals_of_statsmodels_under_the_names_of_a_schema():
+    import statsmodels.api as sm
+
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"age": rng.normal(40, 10, 300), "noise": rng.normal(size=300)})
+    frame["group"] = np.where(rng.logistic(size=300) < (frame.age - 40) / 8, "old", "young")
+    frame["wet"], frame["size"] = rng.random(300) < 0.3, frame.age / 10 + rng.normal(size=300)
+    table = jp.schema(
+        frame,
+        label="group",
+        covariates=["noise", "age"],
+        measurements=jp.regression(covariates=["age"]),
+    )
+    x, z = table.encode(frame), table.covariates(frame)
+    given = {"labels": table.labels(frame)}
+    fit = jp.fit(
+        jax.random.key(0), jp.mixture(table.family, 2, gating=["age"]), x, covariates=z, **given
+    )
+    shares, lines, profile = plt.subplots(1, 3)[1]
+    jp.plot.class_probabilities(fit, z, "age", table, x=x, ax=shares, **given)
+    grid, is_old = sm.add_constant(shares.lines[0].get_xdata().astype(float)), frame.group == "old"
+    gate = sm.GLM(is_old, sm.add_constant(frame.age), sm.families.Binomial()).fit()
+    assert_close(spans(shares.collections[0], 0), gate.get_prediction(grid).conf_int(), 1e-3)
+    assert (shares.get_xlabel(), shares.lines[0].get_label()) == ("age", "old")
+
+    jp.plot.classes(fit, x, covariates=z, against="age", ax=lines, **given)
+    line = sm.OLS(frame["size"][is_old], sm.add_constant(frame.age[is_old])).fit()
+    expected = line.get_prediction(sm.add_constant(lines.lines[0].get_xdata().astype(float)))
+    # statsmodels gives the variance its degrees of freedom, and takes Student's t.
+    reach = np.outer(expected.se_mean * (line.df_resid / line.nobs) ** 0.5, [-1.96, 1.96])
+    assert_close(spans(lines.collections[0], 0), expected.predicted_mean[:, None] + reach, 1e-3)
+    assert (lines.get_xlabel(), lines.get_ylabel()) == ("age", "size")
+
+    jp.plot.profiles(fit, x=x, covariates=z, ax=profile, **given)
+    wet = sm.GLM(frame.wet[is_old], np.ones(is_old.sum()), sm.families.Binomial()).fit()
+    assert_close(spans(profile.collections[0], 1)[0], wet.get_prediction([1.0]).conf_int()[0], 1e-3)
+    assert [label.get_text() for label in profile.get_yticklabels()] == ["wet", "size"]
+
+
+def test_a_rootogram_hangs_the_seen_counts_from_the_expected():
+    from scipy import stats
+
+    z, weights = np.array([0.0, 1.0, 1.0, 2.0, 0.5]), np.array([1, 2, 1, 3, 9])
+    visits = pd.Series([0, 3, 1, 3, np.nan], name="visits")
+    model = jp.Regression([0.0], [[0.5]], response="poisson")
+    ax = jp.plot.rootogram(model, visits, weights=weights, covariates=z, ax=plt.subplots()[1])
+    expected = weights[:4] @ stats.poisson.pmf(np.arange(4), np.exp(z[:4, None] / 2))
+    assert_close(ax.lines[0].get_ydata() ** 2, expected)
+    assert_close(np.array([bar.get_height() for bar in ax.patches]) ** 2, [1, 1, 0, 5])
+    assert ax.get_xlabel() == "visits"
+
+
+def test_states_part_the_units_name_the_sequences_and_keep_dates_apart():
+    days = pd.date_range("2020-01-01", periods=80).astype(str)
+    frame = pd.DataFrame({"who": np.repeat(["ann", "bob"], 40), "kg": np.sin(np.arange(80.0))})
+    frame["mm"], frame["sky"] = 500 * frame.kg, np.resize(["sun", "rain"], 80)
+    figure, ax = plt.subplots(figsize=(4, 4))
+    jp.plot.states(jp.schema(frame, sequence="who").encode(frame), np.arange(80) // 30, days, ax=ax)
+    figure.canvas.draw()
+    assert [each.get_ylabel() for each in figure.axes] == ["kg", "mm", "sky"]
+    assert [text.get_text() for text in ax.texts] == ["ann", "bob"]
+    boxes = [label.get_window_extent() for label in figure.axes[-1].get_xticklabels()]
+    assert len(boxes) > 2 and all(a.x1 < b.x0 for a, b in itertools.pairwise(boxes))

@@ -51,6 +51,6 @@ def test_published_data_goes_from_its_file_to_a_table_and_a_figure(tmp_path):
         tuple(map(float, pair)) for pair in re.findall(r"rates count +(\S+) +(\S+)", printed)
     )
     assert_close(rates, [(13.13, 0.660), (19.71, 0.868), (29.71, 1.680)], 1e-3)
-    assert re.search(r"log-odds GPA +-?0\.84", printed)
+    assert re.search(r"GPA +-0\.84", printed) and re.search(r"AIC +3125\.98", printed)
     assert re.search(r"N1 +0\.85\d \(0\.01\d\)", printed)
     assert (tmp_path / "published.png").stat().st_size > 20_000

@@ -205,12 +205,14 @@ def test_no_model_tests_a_boundary_or_has_an_interval_beyond_it(name):
         is_variance = record["by"] is None or str(record["name"]).startswith(str(record["by"]))
         is_spread = kind.endswith(("variance", "noise", "scale", "bandwidth"))
         is_signed = kind.endswith(("mean", "coefficient", "log-odds", "loading", "location"))
+        is_signed |= kind.startswith("log-odds")
         is_signed |= kind in ("mixing", "offset", "state offset") or (is_spread and not is_variance)
         is_signed |= kind == "transition" and not isinstance(
             getattr(VERSION_1[name], "components", VERSION_1[name]), jp.HMM | jp.MarkovChain
         )
         is_signed &= not (kind == "mean" and "negative_binomial" in name)
-        assert np.isnan(record["z"]) != is_signed, record
+        # A posterior has credible intervals, and no tests.
+        assert np.isnan(record["z"]) != (is_signed and "bayesian" not in name), record
         assert is_signed or not record["lower"] < 0, record
         if kind in ("weight", "probability", "standardised loading", "extra zeros"):
             assert not (record["lower"] < -1 or record["upper"] > 1), record
@@ -224,3 +226,34 @@ def test_select_gives_the_table_by_which_classes_are_chosen():
     assert_close((best.aic, best.bic), (6 - 2 * total, 3 * np.log(10) - 2 * total))
     assert_close((best.entropy, best.smallest_class), (1.0, 0.2))
     assert "aic  entropy  smallest class" in str(found)
+
+
+def test_coefficients_have_one_table_with_the_ratios_of_statsmodels():
+    import statsmodels.api as sm
+
+    z = pd.DataFrame({"dose": np.arange(60.0) / 30, "unused": np.cos(np.arange(60))})
+    y = pd.DataFrame({"visits": np.random.default_rng(0).poisson(np.exp(z.dose))})
+    fit = jp.fit(KEY, jp.regression("poisson", covariates=["dose"]), y, covariates=z)
+    found = jp.summary(fit, y, covariates=z)
+    table, peer = found.to_frame("coefficients"), sm.Poisson(y, sm.add_constant(z.dose)).fit(disp=0)
+    assert table.index.tolist() == [("visits", "intercept"), ("visits", "dose")]
+    expected = np.exp(np.column_stack([peer.params, peer.conf_int()]))
+    assert_close(table[["ratio", "ratio_lower", "ratio_upper"]].to_numpy(), expected, 1e-3)
+    assert "rate ratio" in str(found) and "unused" not in str(found)
+    assert_close(found.statistics["adjusted_bic"], 2 * np.log(62 / 24) - 2 * peer.llf)
+
+
+def test_a_column_of_two_levels_prints_one():
+    found = jp.summary(jp.Categorical([[0.25, 0.75, 0], [0.25, 0.25, 0.5]], (2, 3)))
+    assert found.to_frame().estimate.tolist() == [0.75, 0.25, 0.25, 0.5]
+    assert len(found.parameters) == 5 and str(found).count("0.250") == 2
+
+
+def test_select_lists_its_rows_in_the_order_given():
+    families, x = [jp.mixture(jp.poisson(), k) for k in (1, 2)], [0, 1, 2, 30, 31, 32]
+    found = jp.select(KEY, families, x, criterion="adjusted_bic", sort=False)
+    frame = found.to_frame()
+    assert found.family.k == 2 and frame.index.tolist() == ["k=1", "k=2"]
+    assert [line.split()[0] for line in str(found).splitlines()] == ["family", "k=1", "k=2"]
+    expected = np.array([1, 3]) * np.log(8 / 24) - 2 * frame.log_likelihood
+    assert_close(frame.adjusted_bic.to_numpy(), expected.to_numpy())

@@ -14,7 +14,7 @@ from jaxprob.protocol.titles import titled, titles_of
 from jaxprob.protocol.validation import checked_model
 from jaxprob.protocol.verb import verb
 from jaxprob.runtime.programs import light_program
-from jaxprob.runtime.tracing import is_readable
+from jaxprob.runtime.tracing import is_traced
 
 _Fitted = TypeVar("_Fitted", bound=Model | Fit)
 
@@ -48,7 +48,7 @@ def reorder(model: _Fitted, order: ArrayLike) -> _Fitted:
         )
     count, places = checked.reorderable_count, jnp.asarray(order)
     is_permutation = places.shape == (count,) and places.dtype.kind in "iu"
-    if not is_permutation or (is_readable(order) and (np.sort(order) != np.arange(count)).any()):
+    if not is_permutation or (not is_traced(order) and (np.sort(order) != np.arange(count)).any()):
         raise ValueError(f"order must list each of 0 to {count - 1} once, and not be {order!s}")
     return titled(_reordered(checked, places), titles_of(model))
 

@@ -21,9 +21,9 @@ _PRINTED = {
     "parameters": ("parameters", "{:g}"),
     "aic": ("aic", "{:.2f}"),
     "bic": ("bic", "{:.2f}"),
-    "adjusted_bic": ("adjusted_bic", "{:.2f}"),
     "entropy": ("entropy", "{:.3f}"),
     "smallest class": ("smallest_class", "{:.1%}"),
+    "adjusted_bic": ("adjusted_bic", "{:.2f}"),
 }
 
 

@@ -44,9 +44,9 @@ from jaxprob.protocol.capabilities import HasLags
 from jaxprob.protocol.e_step import Hard
 from jaxprob.protocol.family import Family
 from jaxprob.protocol.model import Model
+from jaxprob.protocol.named import names_in
 from jaxprob.protocol.parameters.choices import with_positions
 from jaxprob.protocol.results.fit import Fit, Status
-from jaxprob.protocol.titles import names_of_covariates
 from jaxprob.protocol.validation import checked_family
 from jaxprob.protocol.verb import verb
 from jaxprob.runtime.errors import checked_key, one_of, whole_number
@@ -147,7 +147,7 @@ def select(
     one_of("sort", sort, (False, True))
     folds, named = whole_number("folds", folds, 2), named_families(families)
     key = checked_key(key)
-    known = names_of_covariates(covariates)
+    known = names_in(covariates)
     checked = on_same_positions([with_positions(checked_family(each), known) for _, each in named])
     # Every family must take the options and the data before any is fitted.
     (hardness,) = {options.hardness(hard, family) for family in checked}
