@@ -293,6 +293,10 @@ def kept_shrinkage(
         if prior.is_full:
             lent = diagonal(prior.target) if lent is None else lent
             lent = jnp.broadcast_to(lent, covariance.shape[:-1]) * was_floored
+            # The row deviates only by the share of each column that the others do not explain.
+            # More would swamp the thin directions of columns that are strongly correlated.
+            precisions = (factor_of(covariance) ** 2).sum(-2)
+            lent *= jnp.fmin(1 / (precisions * diagonal(covariance)), 1)
             target = covariance + diagonal_matrix(lent / (lent.shape[-1] + _SPARE_ROWS))
             return _covariance_prior(target, rows, 0.0)
         lent = prior.target if lent is None else jnp.broadcast_to(lent, covariance.shape)

@@ -214,3 +214,11 @@ def test_an_estimator_searches_unless_it_is_given_n_init():
         estimators.GaussianMixture(4, n_init=n, random_state=0).fit(x) for n in (None, 1)
     )
     assert found.score(x) * 200 > -1224 > once.score(x) * 200
+
+
+def test_a_prior_against_a_collapse_does_not_swamp_correlated_columns():
+    crabs = read_csv("crabs").iloc[:, 3:]
+    with pytest.warns(jp.DegenerateFitWarning, match="weak prior"):
+        fit = jp.fit(KEY, jp.mixture(jp.gaussian(), 6), crabs)
+    # The four groups alone reach -1223.7.
+    assert fit.log_likelihood > -1223.7 and not fit.has_empty_component
