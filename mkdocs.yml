@@ -1,5 +1,8 @@
 site_name: jaxprob
-theme: material
+theme:
+  name: material
+  font: false
+  features: [navigation.tabs, navigation.footer, content.code.copy]
 exclude_docs: "*.py"
 validation:
   omitted_files: warn
@@ -21,10 +24,10 @@ plugins:
             inherited_members: false
             docstring_options: {warn_missing_types: false}
 nav:
-  - index.md
-  - Models: [fitting.md, fixed.md, inference.md, clustering.md, covariates.md, counts.md, uncertainty.md, imputation.md, classes.md, tables.md, factors.md, sources.md, kde.md, chains.md, hmm.md, series.md, montecarlo.md]
+  - Start: [index.md, tutorial.md, families.md, scikit-learn.md]
+  - Models: [clustering.md, classes.md, counts.md, covariates.md, factors.md, sources.md, kde.md, chains.md, hmm.md, series.md, montecarlo.md, adding-a-family.md]
+  - Tasks: [tables.md, fitting.md, inference.md, summaries.md, uncertainty.md, imputation.md, plots.md, fixed.md, saving.md]
   - Scale: [batches.md, streams.md, devices.md, gradients.md]
-  - Tools: [adding-a-family.md, scikit-learn.md, summaries.md, plots.md, saving.md]
-  - Look-up: [support.md, limits.md, benchmarks.md, reference.md]
+  - Look-up: [glossary.md, warnings.md, support.md, limits.md, benchmarks.md, reference.md]
   - Notebooks: [notebooks/1-mixtures.ipynb, notebooks/2-gaps-and-labels.ipynb, notebooks/3-digits.ipynb, notebooks/4-sources.ipynb, notebooks/5-rain-and-games.ipynb, notebooks/6-batch-experiments.ipynb, notebooks/7-regimes.ipynb, notebooks/8-training.ipynb, notebooks/9-time-series.ipynb]
   - Inside: [architecture.md, methods.md]

@@ -28,6 +28,8 @@ from jaxprob.verbs.scoring import log_prob
 
 # With more counts than this between the least and the greatest, neighbours share a bar.
 _MOST_BARS = 50
+# Beyond those bars, the picture leaves out the largest counts, and shows this share of the rows.
+_SHOWN_SHARE = 0.995
 # The most counts, from the least to the greatest, whose probabilities are computed.
 _MOST_COUNTS = 10**6
 # At most this many pairs of a count and a row of covariates are scored. Past it, rows are thinned.
@@ -79,10 +81,13 @@ def rootogram(
         raise ValueError(f"the column {name!r} has no observed count")
     counts, shares = counts[is_seen], shares.ravel()[is_seen]
     first = 0 if counts.min() < _MOST_BARS else int(counts.min())
-    require_size("the range of the counts", int(counts.max()) - first, _MOST_COUNTS, "use density")
-    width = -(-(int(counts.max()) + 1 - first) // _MOST_BARS)
-    seen = np.bincount((counts.astype(int) - first) // width, shares)
-    values = first + np.arange(len(seen) * width, dtype=float)
+    # A few very large counts must not widen the bars, which would hide the zeros.
+    last = int(min(counts.max(), max(first + _MOST_BARS - 1, np.quantile(counts, _SHOWN_SHARE))))
+    require_size("the range of the counts", last - first, _MOST_COUNTS, "use density")
+    width = -(-(last + 1 - first) // _MOST_BARS)
+    bars = (last - first) // width + 1
+    seen = np.bincount(np.minimum((counts - first) // width, bars).astype(int), shares, bars)[:bars]
+    values = first + np.arange(bars * width, dtype=float)
 
     lone = marginal(checked, [index] if part is None else {part: [index]})
     known = None

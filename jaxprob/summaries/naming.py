@@ -12,6 +12,7 @@ from typing import Any
 
 from jaxprob.frames.schema import Schema
 from jaxprob.protocol.labelling import Names
+from jaxprob.protocol.named import names_in
 from jaxprob.protocol.titles import Titles, column_names, frame_titles, is_dict_of_parts
 
 
@@ -31,10 +32,7 @@ def names_of(schema: Schema | None, titles: Titles, x: Any = None, covariates: A
         }
         parts = x if is_dict_of_parts(x) else {None: x}
         columns |= {name: found for name in parts if (found := column_names(parts[name]))}
-        known = column_names(covariates) or list(titles.get("covariates", ()))
-        # One covariate may come as a pandas or polars series, which has a name.
-        series = [name] if (name := getattr(covariates, "name", None)) else []
-        return Names(columns, {}, (), known or series)
+        return Names(columns, {}, (), names_in(covariates) or list(titles.get("covariates", ())))
     if not isinstance(schema, Schema):
         raise TypeError(f"schema must come from jp.schema, and not be a {type(schema).__name__}")
     # A model of a schema's only part may stand alone.

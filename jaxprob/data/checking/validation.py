@@ -94,7 +94,7 @@ def report(part: Scanned, for_start: bool, titles: list[Any]) -> None:
         warn(f"{name} {message}: pass one sequence as a 1-D array", DataWarning)
     is_blank = flags & (ZERO | ONE | OTHER) == 0
     if for_start and name != "labels" and is_blank.any():
-        message = "has no observed entry, so its parameters are arbitrary"
+        message = "has no observed entry, so its parameters are arbitrary: drop it"
         warn(f"column {_title(int(is_blank.argmax()), titles)} of {name} {message}", DataWarning)
 
 

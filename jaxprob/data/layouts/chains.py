@@ -96,8 +96,8 @@ class Chains(Layout):
         if support.shape.is_series and len(shape) == 2 and shape[0] > shape[1]:
             raise ValueError(
                 f"{name} has shape {shape}, which could be read in two ways: for one sequence of "
-                f"{shape[1]} column(s), pass [{name}] or {name}[None]; for {shape[0]} short "
-                f"sequences of one column, pass {name}[..., None]"
+                f"{shape[1]} column(s), pass [{name}]; for {shape[0]} short "
+                f"sequences of one column, pass the array {name}[..., None]"
             )
         array = array[None] if array.ndim == 1 else array
         array = array[..., None] if array.ndim < axes else array

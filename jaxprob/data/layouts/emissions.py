@@ -70,8 +70,8 @@ class Emissions(Chains):
             rows, columns = array.shape
             raise ValueError(
                 f"{name} has shape {array.shape}, which could be read in two ways: for one "
-                f"sequence of {rows} positions and {columns} column(s), pass [{name}] or "
-                f"{name}[None]; for {rows} sequence(s) of {columns} positions and one column, pass "
+                f"sequence of {rows} positions and {columns} column(s), pass [{name}]; "
+                f"for {rows} sequence(s) of {columns} positions and one column, pass the array "
                 f"{name}[..., None]"
             )
         return as_complete(array, self.support, name)

@@ -118,7 +118,7 @@ class Budget:
         return int(np.clip(self.affordable_steps / 4, *_STEPS_OF_A_RUN))
 
     def is_spent(self, standings: Standings, settings: Settings) -> Flag:
-        """Return whether the search is over. `docs/fitting.md` has these rules as a table.
+        """Return whether the search is over. `docs/methods.md` has these rules as a table.
 
         It is over if it has stopped gaining, if it has used up its work and its last round gained
         nothing, or in any case at `_OVERDRAFT` times that work or at `most_runs`. The first two

@@ -65,14 +65,17 @@ class Status(enum.IntFlag):
 
 # What each bit means, and what to do about it, for warnings and for `Fit.message`.
 _EXPLANATIONS = {
-    Status.NOT_CONVERGED: "the fit did not converge: raise max_steps or tol, or go on with em",
+    Status.NOT_CONVERGED: (
+        "the fit did not converge before its steps ran out: raise max_steps or tol, or go on with "
+        "em(fit.model, x)"
+    ),
     Status.ON_FLOOR: (
-        "a variance sits on the floor, which inflates the likelihood: a column is constant or "
-        "collinear with others, or a component has too few distinct rows; drop such columns, "
-        "or use fewer components or a simpler covariance"
+        "a variance sits on the floor, the least value allowed, so the likelihood is too high to "
+        "trust: a column is constant or collinear with others, or a component has too few distinct "
+        "rows; drop such columns, or use fewer components or a simpler covariance"
     ),
     Status.EMPTY_COMPONENT: (
-        "a component is empty (a weight near 0, or a source past the rank of the data): use fewer "
+        "a component is empty, so the data supports fewer than were asked for: use fewer "
         "components or another start"
     ),
     Status.NOT_FINITE: "the likelihood is not finite: check the start, and rescale extreme data",
@@ -112,11 +115,14 @@ _EXPLANATIONS = {
         "their items have patterns; use fewer factors or classes, or more columns"
     ),
     Status.WEAK_PRIOR: (
-        "without a prior, a variance would sit on the floor or a component would lose its rows, as "
-        "when one narrows on a few rows or on a repeated value; so the fit ended under a weak "
-        "prior on the covariances; for plain maximum likelihood, pass a number of restarts"
+        "a component would have collapsed onto a few rows or a repeated value, or lost its rows, "
+        "so the fit kept a weak prior on the covariances: if a component is very small, use fewer; "
+        "for plain maximum likelihood, pass a number of restarts"
     ),
-    Status.SPURIOUS: "it owes its score to a component that is narrow around a few rows or values",
+    Status.SPURIOUS: (
+        "this family owes its score to a component that is narrow around a few rows or values, so "
+        "it is ranked lower than that score suggests"
+    ),
 }
 
 
@@ -199,7 +205,10 @@ def warn_about(
     """
     for flag in Status(if_concrete(int, status) or 0):
         if flag == Status.ON_FLOOR and (cause := floor_cause()):
-            warn(f"a variance sits on the floor, because {cause}", DegenerateFitWarning)
+            warn(
+                f"a variance sits on the floor (the least allowed), because {cause}",
+                DegenerateFitWarning,
+            )
         elif flag != Status.NOT_CONVERGED:
             warn(explain(flag), DegenerateFitWarning)
         elif wanted_convergence:

@@ -358,7 +358,7 @@ def _warn_of_unknown(errors: Any, method: str) -> None:
             f"some standard errors are NaN ({', '.join(named)}): those entries lie on a boundary, "
             "such as a probability of 0, or are not identified, as unrotated loadings are; or the "
             "model is not the optimum for this data"
-            + ", or it has too few rows to show the scatter of their scores"
-            * (method != "hessian"),
+            + ", or it has too few rows to show the scatter of their scores" * (method != "hessian")
+            + ". The other errors hold; rotate any factors first, or add a pseudocount",
             DegenerateFitWarning,
         )
