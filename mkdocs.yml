@@ -2,7 +2,8 @@ site_name: jaxprob
 theme:
   name: material
   font: false
-  features: [navigation.tabs, navigation.footer, content.code.copy]
+  features: [navigation.tabs, navigation.footer, toc.integrate, content.code.copy]
+extra_css: [site.css]
 exclude_docs: "*.py"
 validation:
   omitted_files: warn
