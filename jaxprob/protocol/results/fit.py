@@ -115,9 +115,10 @@ _EXPLANATIONS = {
         "their items have patterns; use fewer factors or classes, or more columns"
     ),
     Status.WEAK_PRIOR: (
-        "a component would have collapsed onto a few rows or a repeated value, or lost its rows, "
-        "so the fit kept a weak prior on the covariances: if a component is very small, use fewer; "
-        "for plain maximum likelihood, pass a number of restarts"
+        "a component would have lost its rows, or collapsed onto a few until a variance reached "
+        "the floor (the least allowed), so the fit kept a weak prior on the covariances: if a "
+        "component is very small, use fewer; for plain maximum likelihood, pass a number of "
+        "restarts"
     ),
     Status.SPURIOUS: (
         "this family owes its score to a component that is narrow around a few rows or values, so "

@@ -265,7 +265,7 @@ def test_the_verbs_of_chains_take_the_hidden_one_and_a_chain_forecasts():
     [
         (
             lambda: jp.log_prob(STICKY, np.ones((5, 2))),
-            r"pass \[x\] or x\[None\].*x\[\.\.\., None\]",
+            r"pass \[x\];.*x\[\.\.\., None\]",
         ),
         (lambda: jp.predict(STICKY, [np.ones((5, 2))]), "2 column.* where 1 are expected"),
         (lambda: jp.e_step(STICKY, [[1.0, 2], [3]], labels=[0, 1]), "a state, or -1, at each"),
