@@ -1,14 +1,19 @@
 """For a machine with a GPU or TPU: test there, then time the large jobs beside scikit-learn."""
 
 import argparse
+import faulthandler
 import multiprocessing
 import os
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -34,6 +39,10 @@ _STEPS, _PEER_STEPS, _PEER_SHARE = (4, 24), (1, 5), 1 / 16
 _DEFAULT_FITS = default_fits.JOBS | default_fits.LARGE_JOBS
 # scikit-learn would take minutes on these.
 _FITS_WITHOUT_A_PEER = "fit-batch-10000", "fit-16"
+# The profiler would take minutes on this one, so its launches are not counted.
+_FITS_WITHOUT_A_PROFILE = ("fit-batch-10000",)
+# The processes of a wave begin within this many seconds of each other.
+_GRACE = 5.0
 
 
 class Measured(NamedTuple):
@@ -83,6 +92,24 @@ def _profile(run: Callable[[], Any], count: int) -> tuple[int, list[tuple[str, f
     return launches, [(name, time / times.total()) for name, time in times.most_common(count)]
 
 
+@contextmanager
+def _warming_up(name: str, limit: float, warm: Any) -> Iterator[None]:
+    """Surround a job's first calls, and then wait at the barrier `warm` for the other jobs.
+
+    A job that takes over `limit` seconds prints where it stood and ends its process, so that it
+    neither holds up the others nor shares the device with them while they are timed.
+    """
+    began = time.perf_counter()
+    faulthandler.dump_traceback_later(limit, exit=True)
+    try:
+        yield
+        print(f"{name} is ready after {time.perf_counter() - began:.0f} s", file=sys.stderr)
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+        with suppress(threading.BrokenBarrierError):
+            warm.wait(began + limit + _GRACE - time.perf_counter())
+
+
 def _measure_step(name: str, options: argparse.Namespace, warm: Any, turn: Any) -> Measured:
     """Jobs compile side by side. They are timed when all are `warm`, each in its `turn`."""
     job = JOBS[name]
@@ -90,11 +117,9 @@ def _measure_step(name: str, options: argparse.Namespace, warm: Any, turn: Any) 
     def run(steps: int) -> None:
         jax.block_until_ready(job.run(arguments, steps))
 
-    try:
+    with _warming_up(name, options.limit, warm):
         arguments = jax.block_until_ready(job.arguments(options.scale))
         first_call, _ = (timed(run, steps)[0] for steps in _STEPS)
-    finally:
-        warm.wait()
     with turn:
         seconds = _step(run, _STEPS, 3) if job.has_steps else _least(run, 0)
         launches, kernels = _profile(partial(run, _STEPS[1]), options.kernels)
@@ -107,33 +132,40 @@ def _measure_step(name: str, options: argparse.Namespace, warm: Any, turn: Any) 
 def _measure_fit(name: str, options: argparse.Namespace, warm: Any, turn: Any) -> Measured:
     """As `_measure_step`, for a whole fit with no options, from rows in NumPy."""
     job = _DEFAULT_FITS[name]
-    try:
+    with _warming_up(name, options.limit, warm):
         x, _ = job.data(), jax.devices()
         first_call, score = timed(job.fit, x)
-    finally:
-        warm.wait()
     with turn:
         seconds = _least(job.fit, x)
-        launches, kernels = _profile(partial(job.fit, x), options.kernels)
+        launches, kernels = 0, []
+        if name not in _FITS_WITHOUT_A_PROFILE:
+            launches, kernels = _profile(partial(job.fit, x), options.kernels)
     return Measured(first_call, seconds, launches, kernels, float(score))
 
 
 def _measure(name: str, *shared: Any) -> Measured:
+    """Measure one job, and print its figures at once, in case the whole run is cut short."""
     warnings.simplefilter("ignore")
-    return (_measure_step if name in JOBS else _measure_fit)(name, *shared)
+    result = (_measure_step if name in JOBS else _measure_fit)(name, *shared)
+    print(time.strftime("%X"), name, result, file=sys.stderr)
+    return result
 
 
 def _measured(names: list[str], options: argparse.Namespace) -> Iterator[tuple[str, Measured]]:
+    """Run the jobs in waves. Each has a process of its own, so a failure costs only its figures."""
     context = multiprocessing.get_context("spawn")
     for first in range(0, len(names), options.together):
         wave = names[first : first + options.together]
-        with context.Manager() as manager, context.Pool(len(wave)) as pool:
+        with context.Manager() as manager, ExitStack() as stack:
             shared = options, manager.Barrier(len(wave)), manager.Lock()
-            running = {name: pool.apply_async(_measure, (name, *shared)) for name in wave}
-            for name, result in running.items():
+            pools = [stack.enter_context(ProcessPoolExecutor(1, context)) for _ in wave]
+            running = [
+                pool.submit(_measure, name, *shared) for name, pool in zip(wave, pools, strict=True)
+            ]
+            for name, future in zip(wave, running, strict=True):
                 try:
-                    yield name, result.get()
-                except Exception as error:  # one job's failure should not cost the others' figures
+                    yield name, future.result()
+                except Exception as error:
                     print(f"{name} failed: {error.__cause__ or error}", flush=True)
 
 
@@ -181,7 +213,8 @@ def _print_fits(results: dict[str, Measured], options: argparse.Namespace) -> No
     figures = "Later call, ms", "Launches", "Log-likelihood of a row"
     print_header("Size", "First call, s", *figures, "Peer, ms", "Ratio", "Its log-likelihood")
     for name, (first_call, seconds, launches, _, score) in results.items():
-        cells = [f"{first_call:.0f}", f"{1e3 * seconds:,.0f}", f"{launches:,}", f"{score:.4f}"]
+        counted = f"{launches:,}" if launches else ""
+        cells = [f"{first_call:.0f}", f"{1e3 * seconds:,.0f}", counted, f"{score:.4f}"]
         compared = ["", "", ""]
         if options.peers and (peer := _peer_fit(name)):
             compared = [f"{1e3 * peer[0]:,.0f}", f"{peer[0] / seconds:.2f}x", f"{peer[1]:.4f}"]
@@ -204,6 +237,7 @@ def main() -> int:
     parser.add_argument("--peers", **switch)
     parser.add_argument("--scale", type=float, default=1, help="a factor on the rows of a step")
     parser.add_argument("--together", type=int, default=3, help="jobs that compile at once")
+    parser.add_argument("--limit", type=float, default=600, help="seconds for a job's first calls")
     parser.add_argument("--kernels", type=int, default=0, help="list each job's costliest")
     options = parser.parse_args()
     if unknown := set(options.jobs) - set(known):

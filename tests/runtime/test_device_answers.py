@@ -24,10 +24,10 @@ def _error(found: Any, expected: np.ndarray) -> float:
     return float(abs(np.asarray(found, float) - expected).max() / abs(expected).max())
 
 
-def _clusters(distance: float = 1.0) -> tuple[np.ndarray, np.ndarray]:
+def _clusters(distance: float = 1.0, d: int = _D) -> tuple[np.ndarray, np.ndarray]:
     rng = np.random.default_rng(0)
-    means = (distance * rng.normal(size=(_K, _D))).astype(np.float32)
-    return means[rng.integers(_K, size=_ROWS)] + rng.standard_normal((_ROWS, _D), np.float32), means
+    means = (distance * rng.normal(size=(_K, d))).astype(np.float32)
+    return means[rng.integers(_K, size=_ROWS)] + rng.standard_normal((_ROWS, d), np.float32), means
 
 
 def _step(components: Any, x: np.ndarray, scores: Any) -> tuple[float, Any, np.ndarray]:
@@ -47,9 +47,9 @@ def _normal_scores(x: np.ndarray, means: np.ndarray, covariance: np.ndarray) -> 
     return -(squared + np.linalg.slogdet(2 * np.pi * covariance)[1]) / 2
 
 
-def _gaussian(is_full: bool, distance: float) -> float:
-    (x, means), covariance = _clusters(distance), np.eye(_D) + 0.25 * is_full
-    start = jp.Gaussian(means, [covariance if is_full else np.ones(_D)] * _K)
+def _gaussian(is_full: bool, distance: float, d: int = _D) -> float:
+    (x, means), covariance = _clusters(distance, d), np.eye(d) + 0.25 * is_full
+    start = jp.Gaussian(means, [covariance if is_full else np.ones(d)] * _K)
     error, fitted, shares = _step(start, x, _normal_scores(x, means, covariance))
     expected = np.stack([np.cov(x.T, aweights=own, bias=True) for own in shares])
     expected = expected if is_full else np.diagonal(expected, axis1=1, axis2=2)
@@ -203,6 +203,7 @@ CHECKS: dict[str, Callable[[], float]] = {
     "marginals": _marginals,
     "full, far": partial(_gaussian, True, 300),
     "diagonal": partial(_gaussian, False, 1),
+    "diagonal, wide": partial(_gaussian, False, 0.5, 40),
     "diagonal, far": partial(_gaussian, False, 300),
     "many rows": _many_rows,
     "missing values": _missing,

@@ -104,7 +104,9 @@ print(len(events))
     first, later = (finish(start(program, tmp_path, rows)) for rows in ("200", "300"))
     assert int(first[1]) > 0
     assert later == [first[0], "0"]
-    assert any(b"lapack" in path.read_bytes() for path in tmp_path.iterdir())
+    # The programs call a library of factorisations, which the later process had to load itself.
+    library = b"lapack" if jax.default_backend() == "cpu" else b"solver"
+    assert any(library in path.read_bytes() for path in tmp_path.iterdir())
 
 
 @grouped(PLAIN, quick=())
@@ -427,7 +429,7 @@ def test_the_layout_of_an_array_changes_no_result(cache, rows):
     found = results(column_major)
     each = stats.norm.logpdf(x[:, None], means, np.sqrt(1 + means**2)).sum(2)
     assert_close(found[0], special.logsumexp(each, 1) - np.log(3))
-    for arranged in column_major, lambda array: jax.device_put(array, jax.devices()[0]):
+    for arranged in column_major, lambda array: jax.device_put(array, jax.devices("cpu")[0]):
         assert_close(cache.afresh(results, arranged), found, 0)
 
 

@@ -110,6 +110,11 @@ class ExpandedFullForm(QuadraticForm):
     def measure(self, block: Array) -> Distances:
         """Return the distances `coefficients @ features`, and keep `features` for `moments`."""
         x = jnp.pad(block.T - self.center[:, None], ((0, 1), (0, 0)), constant_values=1)
+        if not is_on_cpu():
+            # Left alone, XLA keeps the block's layout, and a GPU's neighbouring threads then read
+            # entries that lie a whole row apart. A flat array has one layout, so this makes a real
+            # transpose. On an H100 the whole step is then three times as fast.
+            x = lax.optimization_barrier(x.ravel()).reshape(x.shape)
         features = x[self.left] * x[self.right]
         return Distances(matmul(self.coefficients, features), self.log_det, len(x) - 1, features)
 
@@ -179,13 +184,16 @@ class ExpandedDiagonalForm(QuadraticForm):
         x, observed = block - self.center[None], None
         if self.missing:
             x, observed = split_missing(x)
-        # Both ways give `[x, x**2]`. Narrow rows would not fill a vector, so they go by columns.
+        # All three ways give `[x, x**2]`. Narrow rows would not fill a vector, so they go by
+        # columns. A GPU writes wide rows in one kernel, where it would join two halves in a second.
+        is_square = np.array([False, True])[:, None]
         if self.is_narrow:
             columns = lax.optimization_barrier(x.T)[None]
-            is_square = np.array([False, True])[:, None, None]
-            features = (columns * jnp.where(is_square, columns, 1)).reshape(-1, len(x)).T
-        else:
+            features = (columns * jnp.where(is_square[..., None], columns, 1)).reshape(-1, len(x)).T
+        elif is_on_cpu():
             features = jnp.concatenate([x, x * x], axis=1)
+        else:
+            features = (x[:, None] * jnp.where(is_square[None], x[:, None], 1)).reshape(len(x), -1)
 
         def over_columns(terms: Array) -> Array:
             """Sum `terms` `(k, d)` over each row's observed columns: `(k, rows)`, or `(k, 1)`."""
