@@ -54,7 +54,8 @@ from .protocol.parameters.pytree import pytree
 from .protocol.results.fit import Fit, Statistics, Status
 from .runtime.errors import ConvergenceWarning, DataWarning, DegenerateFitWarning
 from .storage import load, save
-from .summaries.summary import Summary, summary
+from .summaries.record import Summary
+from .summaries.summary import summary
 from .verbs.alignment import align
 from .verbs.class_models.order import reorder
 from .verbs.class_models.outcomes import Relation, relate

@@ -17,6 +17,7 @@ MODULES = "jaxprob", "jaxprob.markov", "jaxprob.montecarlo", "jaxprob.plot", "ja
 RECORDS = sorted((Path(__file__).parent / "released").glob("*.json"))
 # CHANGELOG.md gives the argument that brings back each old result.
 NEW_DEFAULTS = {"method='hessian'": "method='auto'", "tol=1e-06": "tol=None"}
+NEW_DEFAULTS |= {"exact=True": "exact=None"}
 NEW_DEFAULTS |= {f"{name}={n}": f"{name}=None" for name in ("restarts", "n_init") for n in (1, 5)}
 
 

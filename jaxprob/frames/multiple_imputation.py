@@ -22,7 +22,7 @@ from jaxprob.frames.schema import Schema
 from jaxprob.numerics.limits import MOST_ENTRIES, require_size
 from jaxprob.protocol.model import Model
 from jaxprob.protocol.posteriors import drawn_model, holds_posterior
-from jaxprob.protocol.results.fit import Fit, Status
+from jaxprob.protocol.results.fit import Fit
 from jaxprob.protocol.support import Support, minus_one_is_missing
 from jaxprob.protocol.titles import column_names, every_column, titled
 from jaxprob.protocol.validation import checked_model
@@ -31,7 +31,7 @@ from jaxprob.runtime.errors import checked_key, one_of, whole_number
 from jaxprob.runtime.tracing import on_host, require_concrete
 from jaxprob.runtime.types import DataLike
 from jaxprob.verbs.imputation import impute
-from jaxprob.verbs.uncertainty.bootstrap import bootstrap
+from jaxprob.verbs.uncertainty.bootstrap import UNUSABLE, bootstrap
 
 
 @verb
@@ -124,7 +124,7 @@ def _drawn_models(key: Array, fit: Fit | Model, data: Any, m: int, given: Any) -
     if holds_posterior(model):
         return [drawn_model(each, checked_model(model)) for each in jax.random.split(key, m)]
     refits = bootstrap(key, fit, data, max(m, 2), **given).resamples
-    is_usable = np.asarray(refits.status) & int(Status.NOT_FINITE | Status.INVALID_INPUT) == 0
+    is_usable = np.asarray(refits.status) & UNUSABLE == 0
     if not is_usable.all():
         raise ValueError(
             f"{(~is_usable).sum()} of the {len(is_usable)} resamples of x could not be fitted, so "
@@ -140,7 +140,10 @@ def _finished(support: Support, filled: Any, observed: Any, plausible: bool) -> 
     `observed` is the part as it was read. A list of sequences stays a list.
     """
     if isinstance(filled, list):
-        return [_finished(support, sequence, observed, plausible) for sequence in filled]
+        # The sequences go end to end, so that each column's limits are found only once.
+        sequences = [np.asarray(sequence) for sequence in filled]
+        joined = _finished(support, np.concatenate(sequences), observed, plausible)
+        return np.split(joined, np.cumsum([len(sequence) for sequence in sequences])[:-1])
     if support.values.kind != "real":
         return np.asarray(filled)
     values, width = np.asarray(filled, float), support.columns or 1

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxprob.data.reading.states import code_states
 from jaxprob.markov.arguments import checked_length, homogeneous_chain, to_one
 from jaxprob.models.sequences.discrete_chain.model import MarkovChain
 from jaxprob.numerics.algebra.elimination import reduce_chain
@@ -57,6 +58,8 @@ def absorption(chain: MarkovChain) -> Absorption:
 @verb
 def hitting(chain: MarkovChain, targets: Any) -> Absorption:
     """Return the time to reach `targets`: a state, a sequence of them, or a mask `(states,)`.
+
+    A state is given by its number, or by its name if the chain has names.
 
     >>> jp.markov.hitting(jp.MarkovChain([1, 0], np.full((2, 2), 0.5)), 0).expected_steps.tolist()
     [0.0, 2.0]
@@ -118,7 +121,7 @@ def _arrivals(chain: MarkovChain, is_target: Array, length: int) -> Array:
 
 
 def _target_mask(chain: MarkovChain, targets: Any) -> Array:
-    """Return a mask `(states,)` of `targets`, which may be states or a mask already.
+    """Return a mask `(states,)` of `targets`, which may be states, their names or a mask.
 
     `None` stands for the absorbing states, and raises if there is none.
     """
@@ -129,6 +132,8 @@ def _target_mask(chain: MarkovChain, targets: Any) -> Array:
             raise ValueError("the chain has no absorbing state: name the targets, as in hitting")
         return mask
     targets = namespace(targets).asarray(targets).ravel()
+    if targets.dtype.kind in "OU":
+        targets = np.asarray(code_states(targets, chain.data_support(), "targets")).astype(int)
     if targets.dtype == bool and len(targets) == size:
         return targets
     is_outside = if_concrete(lambda states: not np.isin(states, range(size)).all(), targets)

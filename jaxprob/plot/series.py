@@ -90,16 +90,14 @@ def states(
             f"path must be a state from 0, or -1, for each of the {len(table)} positions of x"
         )
     codes, count = codes[:, 0].astype(int), max(count, int(codes.max()) + 1)
-    names = (
-        class_titles(names, count)
-        if isinstance(names, Schema)
-        else None
-        if names is None
-        else list(names)
-    )
+    if names is not None:
+        names = class_titles(names, count) if isinstance(names, Schema) else list(names)
     labels = names_for(names, max(count, len(names or ())))
     ax, times = axes_or_current(ax), np.arange(len(table)) if time is None else np.asarray(time)
-    if times.dtype.kind in "OU":
+    if times.dtype.kind in "OU" and np.char.isdigit(times.astype(str)).all():
+        # NumPy would read the text "17" as a year.
+        times = times.astype(float)
+    elif times.dtype.kind in "OU":
         # Dates that were read as text, or periods, would otherwise each get a tick.
         with contextlib.suppress(ValueError, UserWarning), warnings.catch_warnings(action="error"):
             times = times.astype(str).astype("datetime64")

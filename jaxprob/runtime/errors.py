@@ -5,10 +5,11 @@ take the option's `name` for their message. Most options must be *static*, that 
 tracing, since they shape a program.
 """
 
+import contextlib
 import inspect
 import operator
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -161,6 +162,23 @@ def checked_optimizer(optimizer: Any) -> Any:
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError("optimizer must be an optax optimiser, such as optax.adam(0.01)")
     return optimizer
+
+
+@contextlib.contextmanager
+def tracing_users_function(subject: str) -> Iterator[None]:
+    """Surround the tracing of a user's function, and say what to do if it needs concrete values.
+
+    JAX's own error speaks of tracers, which a user who never called `jit` does not expect. So a
+    note is added to that error, about `subject`, such as "the function of=".
+    """
+    try:
+        yield
+    except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
+        error.add_note(
+            f"JAX compiles {subject}, so write it with jax.numpy: use jnp in place of np or math, "
+            "jnp.where in place of if, and jnp.maximum in place of max"
+        )
+        raise
 
 
 def lacks(model: object, method: str, purpose: str) -> NotDefined:

@@ -2,7 +2,7 @@
 
 An *equation* is one linear predictor, such as a class's log-odds or a response's log-rate. Its rows
 are its intercept and the covariates that it uses. A *record* is a dict of one entry's names and
-figures. `summaries/summary.py` is the caller.
+figures. `summaries/record.py` is the caller.
 """
 
 import itertools

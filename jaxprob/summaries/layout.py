@@ -1,6 +1,6 @@
 """A summary as tables of text, for a terminal and for a notebook.
 
-`Summary` (`summaries/summary.py`) makes a `Table` with `statistics_table`, `estimates_table` or
+`Summary` (`summaries/record.py`) makes a `Table` with `statistics_table`, `estimates_table` or
 `parameter_table`, and prints it with `table_as_text` or `table_as_html`. A `Table` has a `header`,
 which may be empty, and `rows` of text, each with a name first and then numbers.
 

@@ -1,4 +1,4 @@
-"""Wald's tests against zero, and intervals, for `Summary.parameters` in `summaries/summary.py`.
+"""Wald's tests against zero, and intervals, for `Summary.parameters` in `summaries/record.py`.
 
 A `NamedArray` (`protocol/labelling.py`) holds one parameter's values `(components, entries)`, with
 the name of the constraint on their range.

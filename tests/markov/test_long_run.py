@@ -123,3 +123,12 @@ def test_yahtzee():
     chain = from_first(game["transition_row_from"])
     assert_close(jp.markov.marginals(chain, 4)[3, 4], game["p_within_3_rolls"], 1e-7)
     assert_close(jp.markov.absorption(chain).expected_steps[0], game["expected_rolls"], 1e-6)
+
+
+def test_targets_may_be_named():
+    days = ["dry"] * 4 + ["wet", "dry"]
+    chain = jp.fit(jax.random.key(0), jp.markov_chain(2, names=["wet", "dry"]), [days]).model
+    for targets in "wet", ["wet"]:
+        assert_close(jp.markov.hitting(chain, targets).expected_steps, [0, 4])
+    with pytest.raises(ValueError, match="snow"):
+        jp.markov.hitting(chain, ["snow"])

@@ -381,3 +381,8 @@ def test_states_part_the_units_name_the_sequences_and_keep_dates_apart():
     assert [text.get_text() for text in ax.texts] == ["ann", "bob"]
     boxes = [label.get_window_extent() for label in figure.axes[-1].get_xticklabels()]
     assert len(boxes) > 2 and all(a.x1 < b.x0 for a, b in itertools.pairwise(boxes))
+
+
+def test_times_that_are_digits_in_text_are_numbers():
+    ax = jp.plot.states([1.0, 2.0, 9.0], [0, 0, 1], time=["8", "9", "10"])
+    assert ax.lines[0].get_xdata().tolist() == [8, 9, 10]

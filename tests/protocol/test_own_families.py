@@ -97,6 +97,7 @@ def rayleigh(offset=0.0, bias=1.0, stretch=1.0):
         support="positive",
         statistics=lambda x: (x * x,),
         estimate=lambda m: {"scale": bias * jnp.sqrt(m[0] / 2)},
+        exact=True,
         sample=lambda key, p: stretch * jax.random.rayleigh(key, p["scale"]),
     )
 

@@ -61,6 +61,7 @@ from jaxprob.runtime.errors import (
     checked_key,
     non_negative,
     one_of,
+    tracing_users_function,
     warn,
     whole_number,
 )
@@ -76,7 +77,7 @@ _MOST_PADDED_HISTORY = 2**24
 # that in total it stays what it would be on this many.
 _MOST_WEIGHT_OF_TOLERANCE = 1000.0
 # A resample with either of these bits in its status gave no fit, and is left out of the figures.
-_UNUSABLE = int(Status.NOT_FINITE | Status.INVALID_INPUT)
+UNUSABLE = int(Status.NOT_FINITE | Status.INVALID_INPUT)
 # This ends the error for a result that would be too large.
 _SIZE_ADVICE = "use fewer resamples or max_steps"
 
@@ -110,7 +111,8 @@ class Bootstrap:
             """Return `of(model)` for one refit. The names of columns are taken off both models."""
             assert of is not None
             model, reference = titled(model, {}), titled(self.fit.model, {})
-            return unadjusted(of(anchored(model, reference)))
+            with tracing_users_function("the function of="):
+                return unadjusted(of(anchored(model, reference)))
 
         values = self.resamples.model if of is None else jax.vmap(value_of)(self.resamples.model)
         return _where_usable(values, self.resamples.status)
@@ -148,7 +150,7 @@ def _where_usable(values: Any, status: Array) -> Any:
 
     The intervals and the standard errors ignore NaN, and so leave the failed refits out.
     """
-    is_usable = status & _UNUSABLE == 0
+    is_usable = status & UNUSABLE == 0
     return jax.tree.map(
         lambda array: jnp.where(jnp.expand_dims(is_usable, range(1, array.ndim)), array, jnp.nan),
         values,

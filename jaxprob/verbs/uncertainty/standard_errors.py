@@ -48,7 +48,7 @@ from jaxprob.protocol.results.fit import Fit
 from jaxprob.protocol.titles import titled, titles_of
 from jaxprob.protocol.validation import checked_model
 from jaxprob.protocol.verb import verb
-from jaxprob.runtime.errors import DegenerateFitWarning, one_of, warn
+from jaxprob.runtime.errors import DegenerateFitWarning, one_of, tracing_users_function, warn
 from jaxprob.runtime.programs import program
 from jaxprob.runtime.tracing import if_concrete, is_tracing, on_host
 from jaxprob.runtime.types import DataLike
@@ -296,7 +296,8 @@ def _delta(model: Model, basis: Basis | None, covariance: _Covariance, of: Any) 
             base = model.fixed.overwritten(base, jax.lax.stop_gradient(base))
         if of is None:
             return without_whitening(base)
-        result = unadjusted(of(anchored(base, out_of(basis, unadjusted(model)))))
+        with tracing_users_function("the function of="):
+            result = unadjusted(of(anchored(base, out_of(basis, unadjusted(model)))))
         return jax.tree.map(lambda array: jnp.asarray(array, float), result)
 
     def gradients(base: Model) -> Array:

@@ -128,7 +128,6 @@ def logistic(shift=0.0, **extras):
         support="real",
         statistics=lambda x: (x, x * x),
         estimate=lambda m: {"location": m[0] - shift, "scale": jnp.sqrt(m[1] - m[0] ** 2) / 2},
-        exact=False,
         **extras,
     )
 
@@ -147,6 +146,60 @@ def test_a_real_parameter_has_its_fit_and_errors_in_any_units():
         assert_close(found, {"location": np.array([location]), "scale": np.array([scale])}, 1e-3)
         error = jp.standard_errors(fit, x).parameters["location"] / unit / UNIT
         np.testing.assert_allclose(error, scale * (3 / 200) ** 0.5, 0.05)
+
+
+def _normal(p, x):
+    return jax.scipy.stats.norm.logpdf(x, p["a"], p["b"])
+
+
+def _two_moments(m, factor=1.0):
+    return {"a": m[0], "b": factor * jnp.sqrt(m[1] - m[0] ** 2)}
+
+
+@pytest.mark.parametrize(
+    ("log_prob", "parameters", "support", "estimate", "is_exact"),
+    [
+        (_normal, {"a": "real", "b": "positive"}, "real", _two_moments, True),
+        (_normal, {"a": "real", "b": "positive"}, "real", lambda m: _two_moments(m, 1.02), False),
+        (
+            lambda p, x: jax.scipy.stats.laplace.logpdf(x, p["a"], p["b"]),
+            {"a": "real", "b": "positive"},
+            "real",
+            lambda m: _two_moments(m, 0.5**0.5),
+            False,
+        ),
+        # This estimate is clipped, and so is the maximum only for data that it was meant for.
+        (
+            lambda p, x: x * jnp.log(p["a"]) + (1 - x) * jnp.log1p(-p["a"]),
+            {"a": "unit"},
+            "count",
+            lambda m: {"a": jnp.clip(m[0], 1e-3, 1 - 1e-3)},
+            True,
+        ),
+        # No probe lies where this density is, so its estimate is trusted.
+        (
+            lambda p, x: jax.scipy.stats.expon.logpdf(x, 1e4, p["a"]),
+            {"a": "positive"},
+            "positive",
+            lambda m: {"a": m[0] - 1e4},
+            True,
+        ),
+    ],
+    ids=["normal", "biased", "laplace", "clipped", "shifted"],
+)
+def test_an_estimate_is_the_m_step_only_if_it_is_the_maximum(
+    log_prob, parameters, support, estimate, is_exact
+):
+    options = {"support": support, "statistics": lambda x: (x, x * x), "estimate": estimate}
+    assert jp.univariate("own", log_prob, parameters, **options).is_exact == is_exact
+
+
+def test_a_function_in_numpy_is_refused_with_advice():
+    with pytest.raises(TypeError, match=r"each function of logistic\(\).*jax.numpy"):
+        logistic(mean=lambda p: np.exp(p["location"]))
+    found = jp.bootstrap(KEY, jp.poisson(), [0, 1, 1, 2, 6], 50)
+    with pytest.raises(TypeError, match=r"of=.*jnp.maximum"):
+        found.interval(of=lambda model: max(model.rates[0], 1))
 
 
 def test_the_same_family_again_compiles_nothing_and_another_is_not_taken_for_it():

@@ -127,6 +127,10 @@ class Column(NamedTuple):
         """
         return self.family.log_prob(self._moved(steps), x)
 
+    def score_and_gradient(self, x: Array) -> tuple[Array, Array]:
+        """Return the log-density of the entry `x`, and its gradient in the steps."""
+        return self._log_prob(self._zeros, x), jax.jacfwd(self._log_prob)(self._zeros, x)
+
     def information(self) -> Information:
         """Return the Fisher information of one entry, which gives the steps their natural scale.
 

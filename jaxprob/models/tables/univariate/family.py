@@ -23,6 +23,7 @@ import numpy as np
 from jax import Array
 
 from jaxprob.models.tables.univariate.column import Column, Density, Parameters
+from jaxprob.models.tables.univariate.exactness import estimate_is_exact
 from jaxprob.models.tables.univariate.model import Univariate
 from jaxprob.numerics.algebra.linalg import einsum
 from jaxprob.numerics.columns import column_means, standardize
@@ -33,7 +34,8 @@ from jaxprob.numerics.precision import working_dtype
 from jaxprob.protocol.blocks import Block
 from jaxprob.protocol.family import Family
 from jaxprob.protocol.support import Support
-from jaxprob.runtime.errors import NotDefined, one_of
+from jaxprob.protocol.verb import guards_lifted
+from jaxprob.runtime.errors import NotDefined, one_of, tracing_users_function
 
 # The domains that a parameter may have: those of one number that a free step can move within.
 _CONSTRAINTS = "real", "positive", "unit", "angle"
@@ -50,7 +52,8 @@ _NEEDED_FOR = {
 class univariate(Family[Univariate], Density):
     """A family of independent columns, from functions of one entry. Its models are `Univariate`.
 
-    The functions are traced by JAX, on scalars. `p` is a dict of the parameters.
+    Write the functions for one number, with `jax.numpy` in place of NumPy. `p` is a dict of the
+    parameters.
 
     Args:
         name: for messages and files.
@@ -60,6 +63,7 @@ class univariate(Family[Univariate], Density):
         statistics: `(x)`, a tuple of numbers.
         estimate: `(m)`, the parameters, from the weighted means of those.
         exact: whether that is the maximum of the likelihood. If not, it starts Newton's steps.
+            By default the family finds out, by trying `estimate` on a few small samples.
         sample: `(key, p)`, one draw. For `sample`, and `impute` with a key.
         mean: `(p)`. For `mean`, and `impute` without a key. Of an angle, `E[exp(1j x)]`.
         variance: `(p)`. For `covariance`.
@@ -85,7 +89,7 @@ class univariate(Family[Univariate], Density):
         support: str,
         statistics: Callable[[Array], Any],
         estimate: Callable[[Any], Parameters],
-        exact: bool = True,
+        exact: bool | None = None,
         sample: Callable[[Array, Parameters], Array] | None = None,
         mean: Callable[[Parameters], Array] | None = None,
         variance: Callable[[Parameters], Array] | None = None,
@@ -95,7 +99,7 @@ class univariate(Family[Univariate], Density):
         `name` is for messages and files. `parameters` maps each name to its domain, and `support`
         is the domain of the data. `sample(key, p)` gives one draw, and `mean(p)` and `variance(p)`
         its moments. `exact` says whether `estimate` maximises the likelihood. If not, it gives only
-        a start, and each M-step is a Newton step.
+        a start, and each M-step is a Newton step. `None` leaves that to `exactness.py`.
         """
         if not isinstance(name, str) or not name:
             raise TypeError(f"name must be text, not {name!r}")
@@ -105,13 +109,16 @@ class univariate(Family[Univariate], Density):
         for parameter, constraint in parameters.items():
             one_of(f"the constraint of {parameter!r}", constraint, _CONSTRAINTS)
         one_of("support", support, (*_CONSTRAINTS, "nonnegative", "count"))
-        one_of("exact", exact, (False, True))
-        self._name, self._support_name, self.is_exact = name, support, exact
+        one_of("exact", exact, (None, False, True))
+        self._name, self._support_name = name, support
         self.constraints = tuple(sorted(parameters.items()))
         self.log_prob, self.statistics, self.estimate = log_prob, statistics, estimate
         given: dict[str, Any] = {"sample": sample, "mean": mean, "variance": variance}
         self._extras = {role: function for role, function in given.items() if function is not None}
-        self._identity = name, support, exact, self.constraints, *self._extras, self._fingerprint()
+        with guards_lifted(), tracing_users_function(f"each function of {self}"):
+            fingerprint = self._fingerprint()
+            self.is_exact = estimate_is_exact(self, fingerprint) if exact is None else exact
+        self._identity = name, support, self.is_exact, self.constraints, *self._extras, fingerprint
 
     @property
     def name(self) -> str:

@@ -76,6 +76,7 @@ def exponential() -> univariate:
         support="nonnegative",
         statistics=lambda x: (x,),
         estimate=lambda m: {"rate": 1 / m[0]},
+        exact=True,
         sample=lambda key, p: jax.random.exponential(key) / p["rate"],
         mean=lambda p: 1 / p["rate"],
         variance=lambda p: p["rate"] ** -2,
