@@ -4,7 +4,8 @@ Each function draws on the matplotlib axes `ax`, by default the current ones, an
 `residuals` differs: it takes a pair of axes, by default on a new figure.
 """
 
-from jaxprob.plot.classification import classes, profiles
+from jaxprob.plot.class_profiles import profiles
+from jaxprob.plot.classification import classes
 from jaxprob.plot.counts import rootogram
 from jaxprob.plot.curves import estimate, history, marginals, sources
 from jaxprob.plot.densities import density

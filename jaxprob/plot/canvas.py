@@ -27,6 +27,8 @@ from jaxprob.summaries.naming import names_of
 
 _Kind = TypeVar("_Kind")
 
+# With more classes than this there is no legend.
+_MOST_IN_A_LEGEND = 12
 # A name on a tick with more letters than this loses its middle. Axes and legends allow twice that.
 _LONGEST_NAME = 28
 # Names under the axes are slanted if, side by side, they would take more letters than this.
@@ -141,6 +143,17 @@ def class_titles(names: Names | Schema, count: int) -> list[str]:
     return names_for(
         names_of(names, {}).of_classes(count) if isinstance(names, Schema) else names, count
     )
+
+
+def legend_above(ax: Axes, titles: list[str]) -> None:
+    """Add the legend of the classes above the axes, unless there are too many classes.
+
+    `titles` are the labels that they were drawn with, whose length sets the number of columns.
+    """
+    if len(titles) <= _MOST_IN_A_LEGEND:
+        across = min(max(50 // (max(map(len, titles)) + 12), 1), 5)
+        options = {"fontsize": "small", "frameon": False, "ncols": across}
+        add_legend(ax, loc="lower right", bbox_to_anchor=(1, 1), **options)
 
 
 def names_for(names: Names, count: int) -> list[str]:

@@ -1,6 +1,6 @@
 """Finding the names of columns, levels, classes and covariates, for summaries and plots.
 
-`summaries/summary.py`, `plot/classification.py` and `plot/regressions.py` call it. A model's
+`summaries/summary.py`, `plot/class_profiles.py` and `plot/regressions.py` call it. A model's
 *titles* are the names of the columns that it was fitted to, under a *path* such as `"x"`,
 `"x['size']"` or `"covariates"` (`protocol/titles.py`).
 
