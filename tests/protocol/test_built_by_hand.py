@@ -35,6 +35,7 @@ def test_a_family_made_again_with_other_statistics_is_another():
             support="positive",
             statistics=lambda x: (statistic(x),),
             estimate=lambda m: {"scale": jnp.sqrt(estimate(m[0]) / 2)},
+            exact=True,
         )
 
     steps = jnp.square, lambda same: same
