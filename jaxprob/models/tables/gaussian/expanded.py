@@ -185,7 +185,8 @@ class ExpandedDiagonalForm(QuadraticForm):
         if self.missing:
             x, observed = split_missing(x)
         # All three ways give `[x, x**2]`. Narrow rows would not fill a vector, so they go by
-        # columns. A GPU writes wide rows in one kernel, where it would join two halves in a second.
+        # columns. On a GPU, wide rows are written as one product, because concatenating `x` and its
+        # square would take a further kernel, which copies both.
         is_square = np.array([False, True])[:, None]
         if self.is_narrow:
             columns = lax.optimization_barrier(x.T)[None]
